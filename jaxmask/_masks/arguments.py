@@ -1,0 +1,123 @@
+"""Checks what users pass to the mask constructors, and brings it to one form."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._masks.frame import INT_MAX, INT_MIN
+
+Values: TypeAlias = ArrayLike | Sequence[Any]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A size given as a Python int. It stays known under `jit`, so plans can rely on it."""
+
+    value: int
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+Size: TypeAlias = Fixed | Int32[Array, "*batch"]
+
+
+def as_array(name: str, values: Any) -> Array | np.ndarray:
+    """Keeps host data in NumPy, where 64-bit values are still whole and can be checked."""
+    if isinstance(values, jax.Array):
+        return values
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return jnp.asarray(values)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array, got ragged rows.") from error
+
+
+def integers(name: str, values: Any) -> Array | np.ndarray:
+    array = as_array(name, values)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        came = f"dtype {array.dtype}" if array.ndim or isinstance(array, Array) else repr(values)
+        raise TypeError(f"{name} must hold integers, got {came}.")
+    return array
+
+
+def clip_to_int32(array: Array | np.ndarray) -> Int32[Array, "..."]:
+    limits = np.iinfo(array.dtype)
+    if limits.max > INT_MAX:
+        low, high = (array.dtype.type(n) for n in (max(limits.min, INT_MIN), INT_MAX))
+        array = array.clip(low, high)
+    return jnp.asarray(array.astype(np.int32))
+
+
+def size(name: str, value: Any, *, least: int, may_be_open: bool = False) -> Size:
+    """A size or length: a Python int, or an array with a value for each sequence of the batch."""
+    if may_be_open and value is None:
+        return Fixed(-1)
+    is_fixed = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    array = np.asarray(max(min(int(value), INT_MAX), INT_MIN)) if is_fixed else value
+    array = integers(name, array)
+    if isinstance(array, np.ndarray):
+        wrong = array[(array < least) & ~(may_be_open & (array == -1))]
+        if wrong.size:
+            expected = f"at least {least}" + (", or None or -1 for no limit" * may_be_open)
+            raise ValueError(f"{name} must be {expected}, got {wrong[0]}.")
+    return Fixed(int(array)) if is_fixed else clip_to_int32(array)
+
+
+def size_array(value: Size) -> Int32[Array, "*batch"]:
+    return jnp.int32(value.value) if isinstance(value, Fixed) else value
+
+
+def known_limit(value: Size) -> float:
+    """The size, if it is known at trace time and not open; otherwise infinity."""
+    return value.value if isinstance(value, Fixed) and value.value >= 0 else math.inf
+
+
+def length(name: str, value: Any) -> int:
+    """A number of tokens, which sets an array's shape."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python int, as it sets a shape, got {value!r}.")
+    if int(value) < 0:
+        raise ValueError(f"{name} must not be negative, got {value}.")
+    return int(value)
+
+
+def require_token_axis(name: str, array: Array | np.ndarray) -> None:
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have shape (*batch, tokens), got a scalar.")
+
+
+def positions(name: str, values: Any) -> Int32[Array, "*batch tokens"]:
+    array = integers(name, values)
+    require_token_axis(name, array)
+    if isinstance(array, np.ndarray) and array.size and array.max() > INT_MAX:
+        raise ValueError(f"{name} must be at most {INT_MAX}, got {array.max()}.")
+    return clip_to_int32(array)
+
+
+def flags(name: str, values: Any) -> Bool[Array, "..."]:
+    """A bool or 0/1 array of any dtype, as bool. Values are checked unless they are traced."""
+    array = as_array(name, values)
+    if array.dtype == bool:
+        return jnp.asarray(array)
+    if not (jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise TypeError(f"{name} must be a bool or 0/1 array, got dtype {array.dtype}.")
+    if not isinstance(array, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            wrong = (array != 0) & (array != 1)
+            if wrong.any():
+                raise ValueError(
+                    f"{name} must hold only 0 (hidden) and 1 (visible), got {array[wrong][0]}. "
+                    "For an additive mask pass `array == 0`; for document ids use segments()."
+                )
+    return jnp.asarray(array > 0)

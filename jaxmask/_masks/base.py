@@ -1,0 +1,222 @@
+"""`Mask`, and the ways to combine masks."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxmask._masks import arguments
+from jaxmask._masks.frame import Frame
+from jaxmask._masks.terms import AnyOf, NoneOf, Term, all_of
+from jaxmask._pytree import pytree
+
+if TYPE_CHECKING:
+    from jaxmask._planning.plan import Plan
+
+
+class Mask:
+    """Says which keys each query may see. True always means visible.
+
+    A mask is an immutable pytree that holds no lengths. Make one with `causal`, `window`,
+    `segments` and the like, and combine them with `&`, `|` and `~`. It is not meant to be
+    subclassed.
+
+    >>> import jaxmask as jm
+    >>> print((jm.causal() | jm.prefix(2)).to_array(3, 3)[0, 0].astype(int))
+    [[1 1 0]
+     [1 1 0]
+     [1 1 1]]
+    """
+
+    # Makes NumPy leave `array & mask` to us, instead of applying it to each element.
+    __array_ufunc__ = None
+
+    def _term(self, frame: Frame) -> Term:
+        """This mask in the language of the planner and the backends."""
+        raise NotImplementedError
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        """The batch dims of each array that the mask holds. By default all its dims are."""
+        return (leaf.shape for leaf in jax.tree.leaves(self))
+
+    def _batch_shape(self) -> tuple[int, ...]:
+        shapes = list(self._batch_shapes())
+        try:
+            return jnp.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(
+                f"The arrays of {self!r} have the batch shapes {shapes}: expected them to "
+                "broadcast together."
+            ) from None
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return Both(self, _require_mask("&", other))
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return Either(self, _require_mask("|", other))
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Mask":
+        return Inverse(self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A Mask has no truth value. Combine masks with &, | and ~ instead of `and`, `or` and "
+            "`not`, and test for a missing one with `mask is None`."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        """Masks are equal if they are built alike from the very same arrays."""
+        mine, theirs = jax.tree.flatten(self), jax.tree.flatten(other)
+        return mine[1] == theirs[1] and all(a is b for a, b in zip(mine[0], theirs[0], strict=True))
+
+    def __hash__(self) -> int:
+        return hash(jax.tree.structure(self))
+
+    def with_positions(
+        self, q: arguments.Values | None = None, kv: arguments.Values | None = None
+    ) -> "Mask":
+        """This mask with `(*batch, tokens)` positions in place of the default ones.
+
+        A negative position marks an absent token, which sees nothing and is never seen. Parts of
+        the mask that already have positions keep them.
+        """
+        if q is None and kv is None:
+            return self
+        q_positions = None if q is None else arguments.positions("with_positions: q", q)
+        kv_positions = None if kv is None else arguments.positions("with_positions: kv", kv)
+        return Positioned(self, q_positions, kv_positions)
+
+    def to_array(self, T: int, S: int) -> Bool[Array, "*batch 1 T S"]:
+        """The dense mask for `T` queries and `S` keys, with a batch dim of 1 if it has none."""
+        T, S = arguments.length("T", T), arguments.length("S", S)
+        batch_shape = self._batch_shape() or (1,)
+        visible = dense(self._term(Frame.of(batch_shape, T, S, by_key=False)), T, S)
+        if len(visible) == 1:
+            return jnp.broadcast_to(visible, (*batch_shape, 1, T, S))
+        return visible.reshape(*batch_shape, 1, T, S)
+
+    def to_bias(
+        self, T: int, S: int, dtype: DTypeLike = jnp.float32
+    ) -> Float[Array, "*batch 1 T S"]:
+        """The additive mask: 0 where visible, and the dtype's lowest finite value elsewhere."""
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
+        zero = jnp.zeros((), dtype)
+        return jnp.where(self.to_array(T, S), zero, jnp.finfo(zero.dtype).min)
+
+    def plan(self, T: int, S: int) -> "Plan":
+        """Does the tile work for `T` queries and `S` keys once, for many layers to share."""
+        # Planning builds on masks; only this shortcut points the other way.
+        from jaxmask._planning.plan import make_plan
+
+        return make_plan(self, arguments.length("T", T), arguments.length("S", S))
+
+
+def dense(term: Term, rows: int, columns: int) -> Bool[Array, "#batch rows columns"]:
+    spread = term.map(rows=lambda x: x[:, :, None], columns=lambda x: x[:, None, :])
+    visible = spread.visible(0, jnp.arange(columns, dtype=jnp.int32))
+    return jnp.broadcast_to(visible, (len(visible), rows, columns))
+
+
+def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
+    """Writes a call, with arrays as their shapes and without the options that are None."""
+
+    def show(value: Any) -> str:
+        return f"<array {value.shape}>" if hasattr(value, "shape") else repr(value)
+
+    options = (f"{name}={show(value)}" for name, value in kwargs.items() if value is not None)
+    return f"{function}({', '.join([*map(show, args), *options])})"
+
+
+def _require_mask(operator: str, other: Any) -> Mask:
+    if not isinstance(other, Mask):
+        raise TypeError(f"Both sides of {operator} must be a Mask, got {type(other).__name__}.")
+    return other
+
+
+def _operand(mask: Mask, *, tighter_than: tuple[type, ...]) -> str:
+    return f"({mask!r})" if isinstance(mask, tighter_than) else repr(mask)
+
+
+@pytree
+class Everything(Mask):
+    """What `mask=None` means."""
+
+    def _term(self, frame: Frame) -> Term:
+        return frame.everything()
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+@pytree
+class _Pair(Mask):
+    left: Mask
+    right: Mask
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        yield from self.left._batch_shapes()
+        yield from self.right._batch_shapes()
+
+
+@pytree
+class Both(_Pair):
+    def _term(self, frame: Frame) -> Term:
+        return all_of([self.left._term(frame), self.right._term(frame)])
+
+    def __repr__(self) -> str:
+        return " & ".join(_operand(m, tighter_than=(Either,)) for m in (self.left, self.right))
+
+
+@pytree
+class Either(_Pair):
+    def _term(self, frame: Frame) -> Term:
+        return AnyOf((self.left._term(frame), self.right._term(frame)))
+
+    def __repr__(self) -> str:
+        return f"{self.left!r} | {self.right!r}"
+
+
+@pytree
+class Inverse(Mask):
+    mask: Mask
+
+    def _term(self, frame: Frame) -> Term:
+        return NoneOf((self.mask._term(frame),))
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        return self.mask._batch_shapes()
+
+    def __repr__(self) -> str:
+        return f"~{_operand(self.mask, tighter_than=(_Pair,))}"
+
+
+@pytree
+class Positioned(Mask):
+    mask: Mask
+    q: Int32[Array, "*batch T"] | None
+    kv: Int32[Array, "*batch S"] | None
+
+    def _term(self, frame: Frame) -> Term:
+        present = []
+        for side, name, given in (("queries", "q", self.q), ("keys", "kv", self.kv)):
+            if given is not None:
+                positions = frame.per_token(f"with_positions: {name}", given, getattr(frame, side))
+                tokens = dataclasses.replace(getattr(frame, side), given_positions=positions)
+                frame = dataclasses.replace(frame, **{side: tokens})
+                present.append(frame.only(tokens, positions >= 0, padding=True))
+        return all_of([self.mask._term(frame), *present])
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        yield from self.mask._batch_shapes()
+        yield from (given.shape[:-1] for given in (self.q, self.kv) if given is not None)
+
+    def __repr__(self) -> str:
+        mask = _operand(self.mask, tighter_than=(_Pair, Inverse))
+        return call_repr(f"{mask}.with_positions", q=self.q, kv=self.kv)

@@ -1,0 +1,80 @@
+"""Masks that hide the tokens which are not real."""
+
+from collections.abc import Iterator
+
+from jaxtyping import Array, Bool
+
+from jaxmask._masks import arguments
+from jaxmask._masks.arguments import Size, Values, size_array
+from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.frame import Frame
+from jaxmask._masks.terms import Term, all_of
+from jaxmask._pytree import pytree
+
+
+def padding(
+    kv_valid: Values | None = None,
+    *,
+    q_valid: Values | None = None,
+    q_lengths: Values | None = None,
+    kv_lengths: Values | None = None,
+) -> Mask:
+    """Visible where the query and the key are both real.
+
+    A token is real if its entry in a `(*batch, tokens)` bool or 0/1 array is set, and its index
+    is below its sequence's length. Padding hides tokens and never moves the others' positions.
+
+    >>> print(padding([0, 1, 1], q_lengths=2).to_array(3, 3)[0, 0].astype(int))
+    [[0 1 1]
+     [0 1 1]
+     [0 0 0]]
+    """
+    if all(given is None for given in (kv_valid, q_valid, q_lengths, kv_lengths)):
+        raise ValueError("padding needs one of kv_valid, q_valid, q_lengths and kv_lengths.")
+
+    def valid(name: str, given: Values | None) -> Bool[Array, "*batch tokens"] | None:
+        if given is None:
+            return None
+        array = arguments.flags(f"padding: {name}", given)
+        arguments.require_token_axis(f"padding: {name}", array)
+        return array
+
+    def lengths(name: str, given: Values | None) -> Size | None:
+        return None if given is None else arguments.size(f"padding: {name}", given, least=0)
+
+    return Padding(
+        valid("kv_valid", kv_valid),
+        valid("q_valid", q_valid),
+        lengths("q_lengths", q_lengths),
+        lengths("kv_lengths", kv_lengths),
+    )
+
+
+@pytree
+class Padding(Mask):
+    kv_valid: Bool[Array, "*batch S"] | None
+    q_valid: Bool[Array, "*batch T"] | None
+    q_lengths: Size | None
+    kv_lengths: Size | None
+
+    def _term(self, frame: Frame) -> Term:
+        frame = frame.by_index()
+        terms = []
+        for side, tokens, valid, lengths in (
+            ("q", frame.queries, self.q_valid, self.q_lengths),
+            ("kv", frame.keys, self.kv_valid, self.kv_lengths),
+        ):
+            if valid is not None:
+                kept = frame.per_token(f"padding: {side}_valid", valid, tokens)
+                terms.append(frame.only(tokens, kept, padding=True))
+            if lengths is not None:
+                limit = frame.per_sequence(f"padding: {side}_lengths", size_array(lengths))
+                terms.append(frame.below(tokens, limit, padding=True))
+        return all_of(terms)
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        yield from (v.shape[:-1] for v in (self.kv_valid, self.q_valid) if v is not None)
+        yield from (size_array(n).shape for n in (self.q_lengths, self.kv_lengths) if n is not None)
+
+    def __repr__(self) -> str:
+        return call_repr("padding", **vars(self))

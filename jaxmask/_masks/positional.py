@@ -1,0 +1,146 @@
+"""Masks that depend on positions alone. `p` is the query's position and `r` the key's."""
+
+from typing import Literal, get_args
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxmask._masks import arguments
+from jaxmask._masks.arguments import Fixed, Size, Values, known_limit, size_array
+from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, saturating_add
+from jaxmask._masks.terms import Term, all_of
+from jaxmask._pytree import pytree, static
+
+Align = Literal["bottom_right", "top_left"]
+
+
+def causal(*, align: Align = "bottom_right") -> Mask:
+    """Visible where `r <= p`.
+
+    The last query lines up with the last key; with `align="top_left"`, the first with the first.
+
+    >>> print(causal().to_array(2, 4)[0, 0].astype(int))
+    [[1 1 1 0]
+     [1 1 1 1]]
+    """
+    return window(None, 0, align=align)
+
+
+def window(left: Values | None, right: Values | None, *, align: Align = "bottom_right") -> Mask:
+    """Visible where `p - left <= r <= p + right`. `None` or -1 leaves a side open.
+
+    >>> print(window(0, 1).to_array(3, 3)[0, 0].astype(int))
+    [[1 1 0]
+     [0 1 1]
+     [0 0 1]]
+    """
+    if align not in get_args(Align):
+        raise ValueError(f"align must be one of {get_args(Align)}, got {align!r}.")
+    return Window(
+        arguments.size("window: left", left, least=0, may_be_open=True),
+        arguments.size("window: right", right, least=0, may_be_open=True),
+        align,
+    )
+
+
+def sliding_window(size: Values | None) -> Mask:
+    """A query sees itself and the `size - 1` keys before it. `None` or -1 is `causal()`.
+
+    >>> print(sliding_window(2).to_array(3, 3)[0, 0].astype(int))
+    [[1 0 0]
+     [1 1 0]
+     [0 1 1]]
+    """
+    return SlidingWindow(arguments.size("sliding_window: size", size, least=1, may_be_open=True))
+
+
+def chunked(size: Values) -> Mask:
+    """Visible where `p // size == r // size`.
+
+    >>> print(chunked(2).to_array(3, 3)[0, 0].astype(int))
+    [[1 1 0]
+     [1 1 0]
+     [0 0 1]]
+    """
+    return Chunked(arguments.size("chunked: size", size, least=1))
+
+
+def prefix(n: Values) -> Mask:
+    """Visible where `r < n`. A prefix language model is `causal() | prefix(n)`."""
+    return Prefix(arguments.size("prefix: n", n, least=0))
+
+
+def _around(frame: Frame, left: Array, right: Array, reach: tuple[float, float]) -> Term:
+    """The window from `p - left` to `p + right`, open on a side that is negative."""
+    if frame.by_key:
+        left, right, reach = right, left, (reach[1], reach[0])
+    here = frame.rows.positions
+    low = jnp.where(left < 0, INT_MIN, saturating_add(here, -jnp.maximum(left, 0)))
+    high = jnp.where(right < 0, INT_MAX, saturating_add(here, right))
+    return frame.between(low, high, reach)
+
+
+@pytree
+class Window(Mask):
+    left: Size
+    right: Size
+    align: Align = static()
+
+    def _term(self, frame: Frame) -> Term:
+        left = frame.per_sequence("window: left", size_array(self.left))
+        right = frame.per_sequence("window: right", size_array(self.right))
+        aligned = frame.top_left() if self.align == "top_left" else frame
+        return _around(aligned, left, right, (known_limit(self.left), known_limit(self.right)))
+
+    def __repr__(self) -> str:
+        align = None if self.align == "bottom_right" else self.align
+        if [s.value for s in (self.left, self.right) if isinstance(s, Fixed)] == [-1, 0]:
+            return call_repr("causal", align=align)
+        return call_repr("window", self.left, self.right, align=align)
+
+
+@pytree
+class SlidingWindow(Mask):
+    size: Size
+
+    def _term(self, frame: Frame) -> Term:
+        size = frame.per_sequence("sliding_window: size", size_array(self.size))
+        left, reach = jnp.maximum(size, 0) - 1, (known_limit(self.size) - 1, 0)
+        term = _around(frame, left, jnp.zeros_like(left), reach)
+        if isinstance(self.size, Fixed):
+            return term
+        # A traced size of 0 makes `left` -1, and must not open the window.
+        nonzero = jnp.broadcast_to(size != 0, (len(size), frame.rows.count))
+        return all_of([term, frame.only(frame.rows, nonzero, padding=False)])
+
+    def __repr__(self) -> str:
+        return call_repr("sliding_window", self.size)
+
+
+@pytree
+class Chunked(Mask):
+    size: Size
+
+    def _term(self, frame: Frame) -> Term:
+        size = frame.per_sequence("chunked: size", size_array(self.size))
+        here = frame.rows.positions
+        into_chunk = here % jnp.maximum(size, 1)
+        last = jnp.where(size < 1, INT_MIN, saturating_add(here, size - 1 - into_chunk))
+        reach = known_limit(self.size) - 1
+        return frame.between(here - into_chunk, last, (reach, reach))
+
+    def __repr__(self) -> str:
+        return call_repr("chunked", self.size)
+
+
+@pytree
+class Prefix(Mask):
+    n: Size
+
+    def _term(self, frame: Frame) -> Term:
+        n = frame.per_sequence("prefix: n", size_array(self.n))
+        return frame.below(frame.keys, n, padding=False)
+
+    def __repr__(self) -> str:
+        return call_repr("prefix", self.n)

@@ -1,0 +1,89 @@
+"""The mask of packed documents."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._masks import arguments
+from jaxmask._masks.arguments import Values
+from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, Tokens
+from jaxmask._masks.terms import Equal, Term, all_of
+from jaxmask._pytree import pytree
+
+
+def segments(q_ids: Values, kv_ids: Values | None = None, *, pad_id: Values | None = None) -> Mask:
+    """Visible where the query's and the key's ids are equal and not `pad_id`.
+
+    Ids are `(*batch, tokens)` integers in any order. `kv_ids` defaults to `q_ids`.
+
+    >>> print(segments([7, 7, 3, 0], pad_id=0).to_array(4, 4)[0, 0].astype(int))
+    [[1 1 0 0]
+     [1 1 0 0]
+     [0 0 1 0]
+     [0 0 0 0]]
+    """
+    pad = None if pad_id is None else arguments.integers("segments: pad_id", pad_id)
+    if pad is not None and pad.ndim:
+        raise ValueError(f"segments: pad_id must be a scalar, got shape {pad.shape}.")
+    given = {"q_ids": q_ids} if kv_ids is None else {"q_ids": q_ids, "kv_ids": kv_ids}
+    arrays = [arguments.integers(f"segments: {name}", ids) for name, ids in given.items()]
+    for name, ids in zip(given, arrays, strict=True):
+        arguments.require_token_axis(f"segments: {name}", ids)
+    wide = not all(_fits_int32(x) for x in [*arrays, pad] if x is not None)
+    q_words, *kv_words = (_words(ids, wide) for ids in arrays)
+    pad_words = None if pad is None else _words(pad, wide)
+    return Segments(q_words, kv_words[0] if kv_words else None, pad_words)
+
+
+Words = tuple[Int32[Array, "..."], ...]
+
+
+def _fits_int32(ids: Array | np.ndarray) -> bool:
+    if isinstance(ids, np.ndarray):
+        return not ids.size or (ids.min() >= INT_MIN and ids.max() <= INT_MAX)
+    return np.iinfo(ids.dtype).max <= INT_MAX
+
+
+def _words(ids: Array | np.ndarray, wide: bool) -> Words:
+    """Ids as int32 words. Wide ones, such as hashes, take two, so that none collide."""
+    low = jnp.asarray(ids.astype(np.int32))
+    if not wide:
+        return (low,)
+    high = ids >> 32 if ids.dtype.itemsize == 8 else -(ids < 0).astype(np.int32)
+    return low, jnp.asarray(high.astype(np.int32))
+
+
+@pytree
+class Segments(Mask):
+    q_ids: Words
+    kv_ids: Words | None
+    pad_id: Words | None
+
+    def _term(self, frame: Frame) -> Term:
+        rows, columns = self._ids(frame, frame.rows), self._ids(frame, frame.columns)
+        terms: list[Term] = [Equal(*pair) for pair in zip(rows, columns, strict=True)]
+        if self.pad_id is not None:
+            # A real row never equals a padding column, so hiding the padding rows is enough.
+            differs = [word != pad for word, pad in zip(rows, self.pad_id, strict=True)]
+            real: Bool[Array, "#batch rows"] = jnp.stack(differs).any(0)
+            terms.append(frame.only(frame.rows, real, padding=True))
+        return all_of(terms)
+
+    def _ids(self, frame: Frame, tokens: Tokens) -> Words:
+        if tokens is frame.queries:
+            name, words = "q_ids", self.q_ids
+        elif self.kv_ids is None:
+            name, words = "kv_ids (which defaults to q_ids)", self.q_ids
+        else:
+            name, words = "kv_ids", self.kv_ids
+        return tuple(frame.per_token(f"segments: {name}", word, tokens) for word in words)
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        return (ids[0].shape[:-1] for ids in (self.q_ids, self.kv_ids) if ids is not None)
+
+    def __repr__(self) -> str:
+        kv_ids, pad_id = (words and words[0] for words in (self.kv_ids, self.pad_id))
+        return call_repr("segments", self.q_ids[0], kv_ids=kv_ids, pad_id=pad_id)

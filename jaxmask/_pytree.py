@@ -1,0 +1,20 @@
+"""Frozen dataclasses that JAX can trace through."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+_T = TypeVar("_T")
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Marks a field as part of the tree's structure: never traced, and a new value recompiles."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def pytree(cls: type[_T]) -> type[_T]:
+    """Makes `cls` a frozen dataclass whose fields, except the `static` ones, are children."""
+    frozen = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    return jax.tree_util.register_dataclass(frozen)
