@@ -1,0 +1,130 @@
+"""Bounds a term on whole tiles, from the least and greatest of its values in each.
+
+The bounds are safe: a tile without `some` has no visible pair, and a tile with `every` has no
+hidden one. A tile with `some` may still turn out empty.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._masks.frame import INT_MAX, INT_MIN
+from jaxmask._masks.terms import AllOf, AnyOf, Between, Equal, NoneOf, Present, Span, Term
+from jaxmask._planning.tile_shapes import TileShape
+
+
+class Bounds(NamedTuple):
+    some: Bool[Array, "#batch candidates"]
+    every: Bool[Array, "#batch candidates"]
+
+    def both(self, other: "Bounds") -> "Bounds":
+        return Bounds(self.some & other.some, self.every & other.every)
+
+    def either(self, other: "Bounds") -> "Bounds":
+        return Bounds(self.some | other.some, self.every | other.every)
+
+    def inverse(self) -> "Bounds":
+        return Bounds(~self.every, ~self.some)
+
+
+# Takes the index of one row tile, and the indices of some column tiles.
+Bounder: TypeAlias = Callable[[Int32[Array, ""], Int32[Array, "candidates"]], Bounds]
+
+
+def bounder(term: Term, shape: TileShape) -> Bounder:
+    """Summarises `term`, whose arrays fill whole tiles, in time and memory linear in the tokens."""
+    match term:
+        case Span():
+            return _span(term.first, term.last, shape)
+        case Between():
+            return _between(term, shape)
+        case Equal():
+            return _equal(term, shape)
+        case Present():
+            flags = _tiled(term.flags, shape.columns) != 0
+            some, every = flags.any(-1), flags.all(-1)
+            return lambda row, columns: Bounds(some[:, columns], every[:, columns])
+        case AllOf() | AnyOf():
+            parts = [bounder(part, shape) for part in term.terms]
+            join = Bounds.both if isinstance(term, AllOf) else Bounds.either
+            return lambda *tiles: functools.reduce(join, (part(*tiles) for part in parts))
+        case NoneOf():
+            union = bounder(AnyOf(term.terms), shape)
+            return lambda *tiles: union(*tiles).inverse()
+    raise TypeError(f"Cannot plan a {type(term).__name__}.")
+
+
+def _tiled(x: Int32[Array, "#batch tokens"], tile: int) -> Int32[Array, "#batch tiles tile"]:
+    return x.reshape(len(x), -1, tile)
+
+
+def _intervals(low: Array, high: Array, tile: int) -> Callable[[Array, Array, Array], Bounds]:
+    """Compares the intervals of a row tile with column tiles' least and greatest values."""
+    low, high = _tiled(low, tile), _tiled(high, tile)
+    live = low <= high  # Empty rows must not widen the hull.
+    hull = jnp.where(live, low, INT_MAX).min(-1), jnp.where(live, high, INT_MIN).max(-1)
+    core = low.max(-1), high.min(-1)
+
+    def compare(row: Array, least: Array, greatest: Array) -> Bounds:
+        hull_low, hull_high, core_low, core_high = (x[:, row, None] for x in (*hull, *core))
+        some = (hull_low <= greatest) & (least <= hull_high)
+        return Bounds(some, (core_low <= least) & (greatest <= core_high))
+
+    return compare
+
+
+def _span(first: Array, last: Array, shape: TileShape) -> Bounder:
+    compare, width = _intervals(first, last, shape.rows), shape.columns
+    return lambda row, columns: compare(row, columns * width, columns * width + (width - 1))
+
+
+def _between(term: Between, shape: TileShape) -> Bounder:
+    compare = _intervals(term.low, term.high, shape.rows)
+    values = _tiled(term.values, shape.columns)
+    present = values >= 0  # Absent columns match nothing, and must not widen the tile either.
+    least, greatest = jnp.where(present, values, INT_MAX).min(-1), values.max(-1)
+    complete = present.all(-1)
+
+    def bound(row: Array, columns: Array) -> Bounds:
+        some, every = compare(row, least[:, columns], greatest[:, columns])
+        return Bounds(some, every & complete[:, columns])
+
+    return bound
+
+
+def _equal(term: Equal, shape: TileShape) -> Bounder:
+    compare = _intervals(term.row_ids, term.row_ids, shape.rows)
+    ids = _tiled(term.column_ids, shape.columns)
+    least, greatest = ids.min(-1), ids.max(-1)
+    # Shuffled ids make a tile's least and greatest say little, so also ask where each id occurs.
+    nearby = _span(*_occurrences(term.row_ids, term.column_ids), shape)
+
+    def bound(row: Array, columns: Array) -> Bounds:
+        some, every = compare(row, least[:, columns], greatest[:, columns])
+        return Bounds(some & nearby(row, columns).some, every)
+
+    return bound
+
+
+def _occurrences(
+    row_ids: Int32[Array, "#batch rows"], column_ids: Int32[Array, "#batch columns"]
+) -> tuple[Int32[Array, "#batch rows"], Int32[Array, "#batch rows"]]:
+    """For each row, a first and a last column between which all columns of its id lie.
+
+    A hash table is cheaper than a sort, and a collision only widens the range.
+    """
+    batch, columns = column_ids.shape
+    slots = 2 * columns + 1
+    index = jnp.arange(columns, dtype=jnp.int32)
+    # Only the two ends of a run of equal ids write, so that few writes contend for a slot.
+    inside = (column_ids == jnp.roll(column_ids, 1, -1)) & (index > 0)
+    inside &= (column_ids == jnp.roll(column_ids, -1, -1)) & (index < columns - 1)
+    slot = jnp.where(inside, slots, column_ids % slots)
+    sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
+    table = jnp.full((batch, slots, 2), columns, jnp.int32)
+    table = table.at[sequence, slot].min(jnp.stack([index, -index], -1), mode="drop")
+    found = table[sequence, row_ids % slots]
+    return found[..., 0], -found[..., 1]

@@ -1,0 +1,90 @@
+"""A mask bound to one call's sizes, with whatever tile work was done ahead."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+
+from jaxmask._device import default_device
+from jaxmask._masks.base import Mask
+from jaxmask._masks.frame import Frame
+from jaxmask._masks.terms import Term
+from jaxmask._planning.tile_shapes import TileShape, shapes_for
+from jaxmask._planning.walk import Walk, make_walk
+from jaxmask._pytree import pytree, static
+
+
+@pytree
+class Visibility:
+    """All that a backend knows of a mask. Every array leads with the flattened batch, or 1."""
+
+    by_query: Term
+    by_key: Term
+    walks: dict[TileShape, Walk]
+    q_len: int = static()
+    kv_len: int = static()
+
+    def walk(self, shape: TileShape) -> Walk:
+        if shape in self.walks:
+            return self.walks[shape]
+        if shape.by_key:
+            return make_walk(self.by_key, self.kv_len, self.q_len, shape)
+        return make_walk(self.by_query, self.q_len, self.kv_len, shape)
+
+
+@pytree
+class Plan(Mask):
+    """A mask with its tile work done for fixed lengths; see `Mask.plan`.
+
+    It is accepted wherever a mask is. Combined with another mask, it is planned anew.
+    """
+
+    _mask: Mask
+    _visibility: Visibility
+
+    def _term(self, frame: Frame) -> Term:
+        self._require_lengths(frame.queries.count, frame.keys.count)
+        return self._mask._term(frame)
+
+    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
+        return self._mask._batch_shapes()
+
+    def _require_lengths(self, q_len: int, kv_len: int) -> None:
+        planned = self._visibility
+        if (q_len, kv_len) != (planned.q_len, planned.kv_len):
+            raise ValueError(
+                f"mask was planned for {planned.q_len} queries and {planned.kv_len} keys, but is "
+                f"used with {q_len} queries and {kv_len} keys."
+            )
+
+    def __repr__(self) -> str:
+        return f"({self._mask!r}).plan({self._visibility.q_len}, {self._visibility.kv_len})"
+
+
+def bind(mask: Mask, batch_shape: tuple[int, ...], q_len: int, kv_len: int) -> Visibility:
+    """Checks `mask` against a call's sizes and translates it, reusing a plan's work if it can."""
+    if isinstance(mask, Plan):
+        mask._require_lengths(q_len, kv_len)
+        if mask._batch_shape() == batch_shape or math.prod(mask._batch_shape()) == 1:
+            return mask._visibility
+    by_query, by_key = (
+        mask._term(Frame.of(batch_shape, q_len, kv_len, by_key=by_key)) for by_key in (False, True)
+    )
+    return Visibility(by_query, by_key, {}, q_len, kv_len)
+
+
+def make_plan(mask: Mask, q_len: int, kv_len: int) -> Plan:
+    if isinstance(mask, Plan):
+        mask._require_lengths(q_len, kv_len)
+        return mask
+    return Plan(mask, _plan_ahead(mask, q_len, kv_len, default_device().platform))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _plan_ahead(mask: Mask, q_len: int, kv_len: int, platform: str) -> Visibility:
+    # The head dim is not known yet, so every shape is planned; `jit` drops the unused ones.
+    visibility = bind(mask, mask._batch_shape(), q_len, kv_len)
+    shapes = shapes_for(platform, q_len, kv_len) if q_len and kv_len else ()
+    return replace(visibility, walks={shape: visibility.walk(shape) for shape in shapes})

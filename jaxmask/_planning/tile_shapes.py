@@ -1,0 +1,51 @@
+"""The one table of tile shapes, each with its reason."""
+
+from typing import NamedTuple
+
+from jaxmask._arrays import round_up, tile_count
+
+
+class TileShape(NamedTuple):
+    """A tile has `rows` queries and `columns` keys or, if `by_key`, the reverse."""
+
+    rows: int
+    columns: int
+    by_key: bool = False
+
+
+class HopperTiles(NamedTuple):
+    forward: TileShape
+    backward: TileShape
+
+
+# By the larger of the two head dims. A warpgroup computes 64 rows in at most 240 registers.
+HOPPER = {
+    # Backward: dK and dV are small enough to leave room for the scores of 128 queries.
+    64: HopperTiles(TileShape(128, 128), TileShape(128, 128, by_key=True)),
+    # Backward: dK and dV take 128 registers, and the scores and their gradient 64.
+    128: HopperTiles(TileShape(128, 128), TileShape(128, 64, by_key=True)),
+    # Forward: two stages of 64 keys and values fill shared memory.
+    # Backward: dK and dV of 64 keys need the registers of both warpgroups.
+    256: HopperTiles(TileShape(128, 64), TileShape(64, 64, by_key=True)),
+}
+
+
+def hopper_tiles(dim: int, value_dim: int) -> HopperTiles:
+    return HOPPER[min(size for size in HOPPER if size >= max(dim, value_dim))]
+
+
+def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
+    # A CPU wants a tile's scores in its cache. An accelerator launches several kernels for each
+    # tile, and wants enough work in each to hide that.
+    most = 256 if platform == "cpu" else 1024
+
+    def even_share(length: int) -> int:
+        return max(1, min(length, round_up(tile_count(length, tile_count(length, most) or 1), 8)))
+
+    return TileShape(even_share(q_len), even_share(kv_len))
+
+
+def shapes_for(platform: str, q_len: int, kv_len: int) -> set[TileShape]:
+    """Every shape that a backend on `platform` may ask for."""
+    kernels = [shape for tiles in HOPPER.values() for shape in tiles] if platform == "gpu" else []
+    return {blockwise_tile(platform, q_len, kv_len), *kernels}

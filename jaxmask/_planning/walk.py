@@ -1,0 +1,142 @@
+"""The tiles that a backend visits for each tile of rows, and what to check on each.
+
+A term is split into clauses that must all hold. A *ticket* is one int32 that names a column tile
+and, with a bit for each clause, the clauses that may hide a pair in it; a full tile has no bit
+set. Neighbouring tiles with the same bits form a run, and a walk stores only its runs, so its
+size is linear in the tokens.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int32
+
+from jaxmask._arrays import pad_axis, tile_count
+from jaxmask._masks.frame import INT_MAX
+from jaxmask._masks.terms import AllOf, Span, Term, all_of, conjuncts
+from jaxmask._planning.bounds import Bounder, bounder
+from jaxmask._planning.tile_shapes import TileShape
+from jaxmask._pytree import pytree, static
+
+CLAUSE_BITS = 3
+ALL_CLAUSES = (1 << CLAUSE_BITS) - 1
+# A row tile with more runs than this ends in one run that covers the rest and checks everything.
+MAX_RUNS = 64
+# How many tile pairs are classified at a time, which bounds the planner's memory.
+_CHUNK = 1 << 22
+
+
+def column_tile(ticket: Array) -> Array:
+    return ticket >> CLAUSE_BITS
+
+
+def must_check(ticket: Array, clause: int | None = None) -> Array:
+    """Whether the ticket's tile needs a clause checked, or by default any."""
+    return (ticket & (ALL_CLAUSES if clause is None else 1 << clause)) != 0
+
+
+def of_sequence(x: Any, sequence: Array | int) -> Array | int:
+    """The index into the batch dim of `x`, which has size 1 if all sequences share it."""
+    return 0 if x.shape[0] == 1 else sequence
+
+
+class Cursor(NamedTuple):
+    run: Int32[Array, ""]
+    ticket: Int32[Array, ""]
+
+
+@pytree
+class Walk:
+    """Inside a kernel the arrays are references to them; the methods serve both."""
+
+    clauses: tuple[Term, ...]  # Padded to whole tiles. The first is a Span and hides the padding.
+    run_tickets: Int32[Array, "#batch row_tiles runs"]  # The ticket of each run's first tile.
+    run_stops: Int32[Array, "#batch row_tiles runs"]  # The column tile after each run's last.
+    step_counts: Int32[Array, "#batch row_tiles"]
+    shape: TileShape = static()
+
+    @property
+    def row_tiles(self) -> int:
+        return self.step_counts.shape[1]
+
+    def steps(self, sequence: Array | int, row_tile: Array) -> Int32[Array, ""]:
+        return self.step_counts[of_sequence(self.step_counts, sequence), row_tile]
+
+    def start(self, sequence: Array | int, row_tile: Array) -> Cursor:
+        sequence = of_sequence(self.run_tickets, sequence)
+        return Cursor(jnp.int32(0), self.run_tickets[sequence, row_tile, 0])
+
+    def advance(self, sequence: Array | int, row_tile: Array, cursor: Cursor) -> Cursor:
+        sequence = of_sequence(self.run_tickets, sequence)
+        following = cursor.ticket + (1 << CLAUSE_BITS)
+        run_ends = column_tile(following) == self.run_stops[sequence, row_tile, cursor.run]
+        run = jnp.minimum(cursor.run + run_ends.astype(jnp.int32), self.run_stops.shape[2] - 1)
+        ticket = jnp.where(run_ends, self.run_tickets[sequence, row_tile, run], following)
+        return Cursor(run, ticket)
+
+
+def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
+    """Plans `term` on a matrix of `rows` by `columns`, both positive."""
+    row_tiles, column_tiles = tile_count(rows, shape.rows), tile_count(columns, shape.columns)
+    clauses = _clauses(term, rows, columns, shape)
+    bounders = [bounder(clause, shape) for clause in clauses]
+
+    # Only the tiles in the span's static band are candidates.
+    span = clauses[0]
+    assert isinstance(span, Span)
+    lowest = int(min(max(span.band[0], -rows), columns))
+    band_width = max(0, min(span.band[1], columns) - lowest) + shape.rows
+    candidates = min(column_tiles, math.ceil(band_width / shape.columns) + 1)
+
+    def plan_row(row: Array) -> tuple[Array, Array, Array]:
+        first = jnp.clip((row * shape.rows + lowest) // shape.columns, 0, column_tiles - candidates)
+        return _runs(bounders, row, first + jnp.arange(candidates, dtype=jnp.int32))
+
+    chunk = min(row_tiles, max(1, _CHUNK // candidates))
+    planned = lax.map(plan_row, jnp.arange(row_tiles, dtype=jnp.int32), batch_size=chunk)
+    tickets, stops, counts = (x.swapaxes(0, 1) for x in planned)
+    return Walk(clauses, tickets, stops, counts, shape)
+
+
+def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Term, ...]:
+    padded_rows = tile_count(rows, shape.rows) * shape.rows
+    padded_columns = tile_count(columns, shape.columns) * shape.columns
+    # Repeating the last value leaves each tile's least and greatest as they are.
+    padded = term.map(
+        rows=lambda x: pad_axis(x, 1, padded_rows, "edge"),
+        columns=lambda x: pad_axis(x, 1, padded_columns, "edge"),
+    )
+    is_real = jnp.arange(padded_rows, dtype=jnp.int32)[None] < rows
+    last = jnp.where(is_real, jnp.int32(columns - 1), jnp.int32(-1))
+    clauses = conjuncts(all_of([Span(jnp.zeros_like(last), last), padded]))
+    if len(clauses) <= CLAUSE_BITS:
+        return clauses
+    return (*clauses[: CLAUSE_BITS - 1], AllOf(clauses[CLAUSE_BITS - 1 :]))
+
+
+def _runs(
+    bounders: list[Bounder], row: Int32[Array, ""], tiles: Int32[Array, "candidates"]
+) -> tuple[Int32[Array, "#batch runs"], Int32[Array, "#batch runs"], Int32[Array, "#batch"]]:
+    """One row tile's run tickets, run stops and number of steps."""
+    live, checks = jnp.bool_(True), jnp.int32(0)
+    for clause, bound in enumerate(bounders):
+        some, every = bound(row, tiles)
+        live, checks = live & some, checks | ((~every).astype(jnp.int32) << clause)
+
+    kinds = jnp.where(live, checks, -1)
+    beside = jnp.pad(kinds, ((0, 0), (1, 1)), constant_values=-1)
+    starts = jnp.where(live & (kinds != beside[:, :-2]), (tiles << CLAUSE_BITS) | checks, INT_MAX)
+    ends = jnp.where(live & (kinds != beside[:, 2:]), tiles + 1, INT_MAX)
+    # Sorting moves the marks to the front, in order.
+    tickets, stops = lax.sort(jnp.stack([starts, ends]), is_stable=False)
+
+    if len(tiles) > MAX_RUNS:
+        overflows = (tickets[:, MAX_RUNS, None] != INT_MAX) & (jnp.arange(MAX_RUNS) == MAX_RUNS - 1)
+        end = jnp.where(live, tiles + 1, 0).max(-1, keepdims=True)
+        tickets = jnp.where(overflows, tickets[:, :MAX_RUNS] | ALL_CLAUSES, tickets[:, :MAX_RUNS])
+        stops = jnp.where(overflows, end, stops[:, :MAX_RUNS])
+    used = stops != INT_MAX
+    tickets, stops = jnp.where(used, tickets, 0), jnp.where(used, stops, 0)
+    return tickets, stops, (stops - column_tile(tickets)).sum(-1, dtype=jnp.int32)
