@@ -1,0 +1,94 @@
+"""`python -m jaxmask`: runs masked attention forward and backward, checks it and times it."""
+
+import argparse
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+import jaxmask as jm
+from jaxmask._arrays import tile_count
+from jaxmask._device import default_device, is_hopper
+from jaxmask._explain import walk_now
+from jaxmask._planning.census import tile_kinds
+from jaxmask._planning.tile_shapes import TileShape
+
+_TOKENS, _WINDOW, _DIM = 4096, 1024, 64
+_DOCUMENT_LENGTHS = (1900, 400, 1796)
+
+
+def _main() -> int:
+    argparse.ArgumentParser(prog="python -m jaxmask", description=__doc__).parse_args()
+    device = default_device()
+    dtype, tolerance = (jnp.bfloat16, 2e-2) if is_hopper(device) else (jnp.float32, 1e-4)
+    heads = 16 if is_hopper(device) else 4
+    shape = (1, _TOKENS, heads, _DIM)
+    *inputs, d_out = (jax.random.normal(jax.random.key(seed), shape, dtype) for seed in range(4))
+    ids = np.repeat(np.arange(len(_DOCUMENT_LENGTHS)), _DOCUMENT_LENGTHS)
+    mask = jm.sliding_window(_WINDOW) & jm.segments(ids)
+
+    report = jm.explain(*inputs, mask=mask)
+    print(f"{_TOKENS:,} tokens, {heads} heads of {_DIM}, {jnp.dtype(dtype)}, {device.device_kind}")
+    print(f"mask: {mask}\nbackend: {report}\n")
+    print(_tile_map(mask, TileShape(*report.tile_shape)), end="\n\n", flush=True)
+
+    ours = _with_gradients(jm.attention)
+    exact = _with_gradients(functools.partial(jm.attention, implementation="reference"))
+    expected = exact(*(x.astype(jnp.float32) for x in (*inputs, d_out)), mask)
+    errors = list(map(_relative_error, ours(*inputs, d_out, mask), expected))
+    named = (f"{n} {e:.1e}" for n, e in zip(("output", "dq", "dk", "dv"), errors, strict=True))
+    print(f"relative error against the float32 reference: {', '.join(named)}", flush=True)
+    if not all(error < tolerance for error in errors):
+        print(f"That is wrong: expected less than {tolerance}.", file=sys.stderr)
+        return 1
+
+    dense = _with_gradients(jax.nn.dot_product_attention)
+    our_time = _milliseconds(lambda: ours(*inputs, d_out, mask))
+    dense_mask = mask.to_array(_TOKENS, _TOKENS)
+    dense_time = _milliseconds(lambda: dense(*inputs, d_out, dense_mask))
+    print(
+        f"forward and backward: jaxmask {our_time:.2f} ms, jax.nn with a dense mask "
+        f"{dense_time:.2f} ms ({dense_time / our_time:.1f} times as long)"
+    )
+    return 0
+
+
+def _with_gradients(attend: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
+    @jax.jit
+    def run(q: Array, k: Array, v: Array, d_out: Array, mask: Any) -> tuple[Array, ...]:
+        out, pull_back = jax.vjp(functools.partial(attend, mask=mask), q, k, v)
+        return out, *pull_back(d_out)
+
+    return run
+
+
+def _tile_map(mask: jm.Mask, shape: TileShape) -> str:
+    walk = walk_now(mask, (), _TOKENS, _TOKENS, shape)
+    (kinds,) = tile_kinds(walk, tile_count(_TOKENS, shape.columns))
+    rows = (" ".join(".+#"[kind] for kind in row) for row in kinds)
+    return "\n".join([*rows, "# full   + partial   . skipped   (queries down, keys across)"])
+
+
+def _relative_error(got: Array, expected: Array) -> float:
+    return float(jnp.linalg.norm((got - expected).ravel()) / jnp.linalg.norm(expected.ravel()))
+
+
+def _milliseconds(run: Callable[[], Any]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        return 1e3 * (time.perf_counter() - start)
+
+    once()  # Compiles.
+    return statistics.median(once() for _ in range(3))
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

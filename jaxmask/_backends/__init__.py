@@ -1,0 +1,1 @@
+"""The implementations of attention. All take one batch dim, and know masks only as terms."""

@@ -1,0 +1,84 @@
+"""Picks the implementation for a call, and says why."""
+
+import functools
+import importlib.util
+import warnings
+from typing import Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+
+from jaxmask._backends import blockwise, passes, reference
+from jaxmask._backends.interface import Backend
+from jaxmask._device import Device, is_hopper
+from jaxmask._planning.tile_shapes import HOPPER
+
+Implementation = Literal["pallas", "blockwise", "reference"]
+
+_OLDEST_JAX_FOR_KERNELS = (0, 11, 2)
+
+
+class Choice(NamedTuple):
+    implementation: Implementation
+    reason: str
+    platform: str
+    is_automatic: bool
+
+    def backend(self) -> Backend:
+        if self.implementation == "reference":
+            return reference.attend
+        chosen = blockwise.passes(self.platform)
+        if self.implementation == "pallas":
+            from jaxmask._backends import hopper  # Imports Mosaic GPU, which older jax lacks.
+
+            chosen = hopper.PASSES
+            if self.is_automatic:
+                chosen = passes.on_cuda_else(chosen, blockwise.passes("cpu"))
+        return functools.partial(passes.attend, chosen)
+
+    def warn_if_slow(self) -> None:
+        if self.is_automatic and self.platform == "gpu" and self.implementation != "pallas":
+            _warn_once(self.reason)
+
+
+def choose(
+    asked: Implementation | None, device: Device, dtype: jnp.dtype, dim: int, value_dim: int
+) -> Choice:
+    if asked is not None and asked not in get_args(Implementation):
+        raise ValueError(
+            f"implementation must be None or one of {get_args(Implementation)}, got {asked!r}."
+        )
+    obstacle = _kernel_obstacle(dtype, dim, value_dim)
+    # Asked for by name, the kernels may be lowered for CUDA on a host that has no GPU.
+    if not is_hopper(device) and (asked is None or device.platform != "cpu"):
+        obstacle = f"the kernels need a Hopper GPU (H100, H200), got {device.device_kind}"
+    if asked == "pallas" and obstacle:
+        raise ValueError(f'implementation="pallas" cannot serve this call: {obstacle}.')
+    if asked is not None:
+        return Choice(asked, "it was asked for", device.platform, is_automatic=False)
+    if obstacle:
+        return Choice("blockwise", obstacle, device.platform, is_automatic=True)
+    reason = f"the kernels serve {dtype} on {device.device_kind}"
+    return Choice("pallas", reason, device.platform, is_automatic=True)
+
+
+def _kernel_obstacle(dtype: jnp.dtype, dim: int, value_dim: int) -> str | None:
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the kernels need bfloat16 or float16, got {dtype}"
+    if max(dim, value_dim) > max(HOPPER):
+        return f"the kernels need head dims of at most {max(HOPPER)}, got {max(dim, value_dim)}"
+    if jax.__version_info__ < _OLDEST_JAX_FOR_KERNELS:
+        needed = ".".join(map(str, _OLDEST_JAX_FOR_KERNELS))
+        return f"the kernels need jax {needed} or later (Python 3.12), got {jax.__version__}"
+    if importlib.util.find_spec("absl") is None:
+        return "the kernels need the package absl-py, which is not installed"
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jaxmask runs without its Pallas kernels, and much slower, because {reason}. "
+        'Pass implementation="blockwise" to silence this.',
+        stacklevel=4,
+    )
