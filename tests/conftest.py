@@ -1,0 +1,92 @@
+"""Runs one suite on every backend, and reports how accurate each was."""
+
+import os
+
+# Read when NumPy and JAX start. Many workers share one GPU and a few cores.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.checks")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--interpret",
+        action="store_true",
+        help="run the Pallas kernels in the interpreter, not on a GPU",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "not_interpreted: too much work for Pallas's interpreter")
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        where = pytest.mark.interpreter if metafunc.config.option.interpret else pytest.mark.gpu
+        names = ["reference", "blockwise", pytest.param("pallas", marks=where)]
+        metafunc.parametrize("implementation", names, indirect=True)
+
+
+@pytest.fixture
+def implementation(request):
+    """Each backend's name in turn."""
+    if request.param == "pallas" and request.config.option.interpret:
+        from tests.kernels.interpreter import interpreted
+
+        with interpreted():
+            yield request.param
+    else:
+        yield request.param
+
+
+@pytest.fixture
+def dtype(implementation):
+    """The dtype that the backend is made for."""
+    return jnp.bfloat16 if implementation == "pallas" else jnp.float32
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := _reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _reason_to_skip(item):
+    if item.get_closest_marker("gpu"):
+        device = jax.devices()[0]
+        if getattr(device, "compute_capability", None) != "9.0":
+            return f"needs a Hopper GPU, found {device.device_kind}"
+        if jax.__version_info__ < (0, 11, 2):
+            return f"the kernels need jax 0.11.2, found {jax.__version__}"
+    if item.get_closest_marker("interpreter"):
+        if not item.config.option.interpret:
+            return "needs --interpret"
+        if jax.__version_info__ < (0, 12, 1):
+            return f"the interpreter needs jax 0.12.1, found {jax.__version__}"
+        if item.get_closest_marker("not_interpreted"):
+            return "too much work for the interpreter"
+    return None
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints the worst of what tests recorded as `error_ratio[<backend>]`."""
+    worst = {}
+    for report in (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")):
+        for name, ratio in report.user_properties:
+            if name.startswith("error_ratio["):
+                worst[name] = max(worst.get(name, (0, "")), (ratio, report.nodeid))
+    if worst:
+        terminalreporter.section("worst 16-bit error, as a multiple of dense attention's")
+        for name, (ratio, test) in sorted(worst.items()):
+            terminalreporter.line(f"{name} = {ratio:.2f} in {test}")
