@@ -1,0 +1,1 @@
+"""jaxmask's speed beside its peers' (`python -m benchmarks`) and its memory (`.memory`)."""

@@ -1,0 +1,32 @@
+"""The form in which jaxmask and every peer enter the benchmark."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array
+
+
+class CannotRun(Exception):
+    """A peer has no way to run a case. The message goes under the table."""
+
+
+class Contender(NamedTuple):
+    """One library's way to run one case."""
+
+    # `attend(query, key, value, mask_inputs)` gives the output. All of it is timed.
+    attend: Callable[[Array, Array, Array, Any], Array]
+    # Gives a pytree of what a user would have at hand, such as ids or lengths. It is not timed,
+    # and its arrays reach `attend` as arguments of `jit`, so nothing is folded into constants.
+    mask_inputs: Callable[[], Any]
+    defines_padding: bool = False  # Whether padding tokens get zeros, and are checked for them.
+    holds_scores: bool = False  # Whether it keeps all T x T scores in memory.
+
+    def forward(self, operands: tuple[Array, ...], mask_inputs: Any) -> tuple[Array, ...]:
+        return (self.attend(*operands[:3], mask_inputs),)
+
+    def forward_backward(self, operands: tuple[Array, ...], mask_inputs: Any) -> tuple[Array, ...]:
+        """The output, then the gradients of the query, key and value."""
+        *qkv, cotangent = operands
+        out, pull_back = jax.vjp(lambda *qkv: self.attend(*qkv, mask_inputs), *qkv)
+        return out, *pull_back(cotangent)

@@ -1,0 +1,74 @@
+"""Checks a result against dense float32 attention, on a sample that is cheap at any length."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+from benchmarks.cases import Case
+
+PARTS = ("output", "dq", "dk", "dv")
+# On the norm of the error over the norm of the answer. Float32 leaves room for a GPU's tf32.
+TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-3}
+
+_QUERIES_PER_CHUNK = 512
+
+Sample = Float32[Array, "picks T group dim"]
+
+
+def expected(case: Case, operands: tuple[Array, ...]) -> tuple[Sample, ...]:
+    """The output and the three gradients, on the sample."""
+    *qkv, cotangent = (_sample(case, x) for x in operands)
+    attend = functools.partial(jax.vmap(functools.partial(_attend, case)), _picks(case)[0])
+    out, pull_back = jax.vjp(attend, *qkv)
+    return out, *pull_back(cotangent)
+
+
+def errors(
+    case: Case, got: tuple[Array, ...], want: tuple[Sample, ...], with_padding: bool | Array
+) -> Float32[Array, " parts"]:
+    """Each part's relative error on the sample; inf if it is not finite, in or out of it."""
+    is_real = jnp.arange(case.tokens) < case.row_lengths()[:, None]
+    compared = (is_real | with_padding)[:, :, None, None]
+
+    def error(got: Float[Array, "batch T heads dim"], want: Sample) -> Float32[Array, ""]:
+        got = jnp.where(compared, got, 0)
+        wrong, size = (jnp.sqrt(jnp.sum(x**2)) for x in (_sample(case, got) - want, want))
+        return jnp.where(jnp.isfinite(got).all(), wrong / size, jnp.inf)
+
+    return jnp.stack([error(*pair) for pair in zip(got, want, strict=True)])
+
+
+def _picks(case: Case) -> tuple[Int32[Array, " picks"], Int32[Array, " picks"]]:
+    """The sample's rows and key heads: opposite corners, where a wrong stride or group shows."""
+    return jnp.array([0, case.batch - 1]), jnp.array([case.kv_heads - 1, 0])
+
+
+def _sample(case: Case, x: Float[Array, "batch T heads dim"]) -> Sample:
+    rows, key_heads = _picks(case)
+    groups = x.reshape(case.batch, case.tokens, case.kv_heads, -1, case.dim)
+    return groups[rows, :, key_heads].astype(jnp.float32)
+
+
+def _attend(
+    case: Case,
+    row: Int32[Array, ""],
+    query: Float32[Array, "T group dim"],
+    key: Float32[Array, "T 1 dim"],
+    value: Float32[Array, "T 1 dim"],
+) -> Float32[Array, "T group dim"]:
+    tokens = jnp.arange(case.tokens)
+
+    @jax.checkpoint  # So that the backward pass too holds one chunk's scores at a time.
+    def one_query(item: tuple[Array, Array]) -> Float32[Array, "group dim"]:
+        index, heads = item
+        scores = jnp.matmul(heads, key[:, 0].T, precision="highest") / math.sqrt(case.dim)
+        if case.softcap:
+            scores = case.softcap * jnp.tanh(scores / case.softcap)
+        seen = case.visible(row, index, tokens)
+        weights = jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen
+        return jnp.matmul(weights, value[:, 0], precision="highest")
+
+    return jax.lax.map(one_query, (tokens, query), batch_size=min(_QUERIES_PER_CHUNK, case.tokens))

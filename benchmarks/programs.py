@@ -1,0 +1,74 @@
+"""Compiles everything that the cases will run, side by side and before anything is timed."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+from jax.stages import Compiled
+
+from benchmarks import oracle
+from benchmarks.cases import Case
+from benchmarks.contender import Contender
+
+Entrants = Mapping[str, Callable[[Case], Contender]]
+
+
+class Entry(NamedTuple):
+    """One contender's programs for one case."""
+
+    mask_inputs: Future[Compiled]
+    forward: Future[Compiled]
+    forward_backward: Future[Compiled]
+    defines_padding: bool
+
+
+class Programs(NamedTuple):
+    case: Case
+    operands: Future[Compiled]
+    expected: Future[Compiled]
+    errors: Future[Compiled]
+    entries: dict[str, Entry | Exception]
+
+
+def compile_all(cases: Sequence[Case], entrants: Entrants) -> list[Programs]:
+    # Tracing holds the GIL, so it stays on this thread; compiling releases it.
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, ThreadPoolExecutor(1) as queue:
+        return [_start_case(pool, queue, case, entrants) for case in cases]
+
+
+def _start_case(pool: Executor, queue: Executor, case: Case, entrants: Entrants) -> Programs:
+    entries: dict[str, Entry | Exception] = {}
+    for name, entrant in entrants.items():
+        try:
+            contender = entrant(case)
+            # Autotuning allocates the scores, so programs that hold them compile one at a time.
+            entries[name] = _start_entry(queue if contender.holds_scores else pool, case, contender)
+        except Exception as error:  # Reported in the case's row.
+            entries[name] = error
+    query, key, value, _ = operands = case.operands()
+    expected = functools.partial(oracle.expected, case)
+    errors = functools.partial(oracle.errors, case)
+    return Programs(
+        case,
+        _start(pool, case.random_operands, jax.random.key(0)),
+        _start(pool, expected, operands),
+        _start(pool, errors, (query, query, key, value), jax.eval_shape(expected, operands), True),
+        entries,
+    )
+
+
+def _start_entry(pool: Executor, case: Case, contender: Contender) -> Entry:
+    arguments = case.operands(), jax.eval_shape(contender.mask_inputs)
+    return Entry(
+        _start(pool, contender.mask_inputs),
+        _start(pool, contender.forward, *arguments),
+        _start(pool, contender.forward_backward, *arguments),
+        contender.defines_padding,
+    )
+
+
+def _start(pool: Executor, function: Callable[..., Any], *arguments: Any) -> Future[Compiled]:
+    return pool.submit(jax.jit(function).lower(*arguments).compile)
