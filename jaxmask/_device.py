@@ -22,3 +22,8 @@ def device_of(array: Any) -> Device:
 
 def is_hopper(device: Device) -> bool:
     return getattr(device, "compute_capability", None) == "9.0"
+
+
+def multiprocessors() -> int:
+    """How many thread blocks of a resident kernel run at once; an H100's where there is no GPU."""
+    return getattr(default_device(), "core_count", 132)

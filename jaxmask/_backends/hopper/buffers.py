@@ -1,0 +1,82 @@
+"""Shared memory: rings that carry tiles in, and a staging buffer that carries results out."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmask._backends.hopper.fragments import Ref
+from jaxmask._pytree import pytree
+
+
+def matrices(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
+    """Shared memory in the tiled, swizzled layout that the tensor cores read."""
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+@pytree
+class Ring:
+    """Slots that the producer fills and the consumers read, each guarded by two barriers.
+
+    A slot goes round `release` (by every reader), `claim`, `fill`, `wait`. So the readers begin
+    by releasing every slot.
+    """
+
+    buffers: tuple[Ref, ...]  # Each leads with the slots.
+    filled: Ref
+    freed: Ref
+
+    @classmethod
+    def of(cls, *buffers: Any, readers: int) -> "Ring":
+        slots = buffers[0].shape[0]
+        filled = plgpu.Barrier(num_arrivals=len(buffers), num_barriers=slots)
+        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
+
+    @property
+    def slots(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def slot(self, step: Array) -> Array:
+        return step & (self.slots - 1)  # The number of slots is a power of two.
+
+    def claim(self, step: Array) -> None:
+        plgpu.barrier_wait(self.freed.at[self.slot(step)])
+
+    def fill(self, step: Array, *sources: Ref) -> None:
+        slot = self.slot(step)
+        for source, buffer in zip(sources, self.buffers, strict=True):
+            plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
+
+    def wait(self, step: Array) -> tuple[Ref, ...]:
+        slot = self.slot(step)
+        plgpu.barrier_wait(self.filled.at[slot])
+        return tuple(buffer.at[slot] for buffer in self.buffers)
+
+    def release(self, step: Array, when: Array | None = None) -> None:
+        plgpu.barrier_arrive(self.freed.at[self.slot(step)], predicate=when)
+
+    def release_all(self) -> None:
+        for slot in range(self.slots):
+            plgpu.barrier_arrive(self.freed.at[slot])
+
+
+def send(
+    result: Float[Array, "rows columns"], staging: Ref, destination: Ref, *, add: bool = False
+) -> None:
+    """Starts writing or adding `result` to global memory, in pieces as wide as `staging`."""
+    width = staging.shape[1]
+    for start in range(0, result.shape[1], width):
+        finish_sending()
+        staging[...] = result[:, start : start + width].astype(staging.dtype)
+        plgpu.commit_smem()
+        piece = destination.at[:, pl.ds(start, width)]
+        plgpu.copy_smem_to_gmem(staging, piece, reduction_op="add" if add else None)
+
+
+def finish_sending() -> None:
+    """Waits until this warpgroup's staging buffers may be reused, or the block may end."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -1,0 +1,54 @@
+"""Arrays in a warpgroup's registers, laid out as the tensor cores want them."""
+
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Shaped
+
+Ref: TypeAlias = Any  # A reference to global or shared memory, an accumulator or a barrier.
+
+ROWS = 64  # A warpgroup multiplies this many rows at once.
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+
+
+def accumulator(columns: int) -> Any:
+    return plgpu.ACC((ROWS, columns), jnp.float32)
+
+
+def matrix_of(value: float, columns: int) -> Array:
+    return plgpu.layout_cast(jnp.full((ROWS, columns), value, jnp.float32), MATRIX)
+
+
+def per_row_of(value: float) -> Array:
+    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), PER_ROW)
+
+
+def load_per_row(source: Ref) -> Shaped[Array, "rows"]:
+    return plgpu.load(source, layout=PER_ROW, optimized=False)
+
+
+def load_per_column(source: Ref) -> Shaped[Array, "columns"]:
+    return plgpu.load(source, layout=PER_COLUMN, optimized=False)
+
+
+def by_row(x: Shaped[Array, "rows"], like: Array) -> Shaped[Array, "rows columns"]:
+    return lax.broadcast_in_dim(x, like.shape, [0])
+
+
+def by_column(x: Shaped[Array, "columns"], like: Array) -> Shaped[Array, "rows columns"]:
+    return lax.broadcast_in_dim(x, like.shape, [1])
+
+
+def transposed(matrix: Ref) -> Ref:
+    return matrix.transpose((1, 0))
+
+
+def opaque_zero(step: Array) -> Array:
+    """A zero that the compiler cannot see through, to index an operand that a loop reuses.
+
+    Otherwise it hoists the operand's descriptors into registers, and spills.
+    """
+    return step >> 30

@@ -1,0 +1,56 @@
+"""How a kernel is started: its warpgroups, their registers, and operands that it can tile."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from jaxmask._arrays import pad_axis, round_up
+
+CONSUMERS = 2
+
+
+def launch(
+    body: Callable[..., None], name: str, *, blocks: int, outputs: Any, scratch: Any
+) -> Callable[..., Any]:
+    """Calls `body(*inputs, *outputs, scratch)` on references, in `blocks` thread blocks."""
+    return plgpu.kernel(
+        body,
+        out_type=outputs,
+        scratch_types=[scratch],
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
+    )
+
+
+def specialise(produce: Callable[[Array], None], consume: Callable[[Array], None]) -> None:
+    """Runs `produce(warp)` in the last warpgroup's warps, and `consume(warpgroup)` in the others."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    # 24 + 2 * 240 registers a thread are all that a multiprocessor has.
+    @pl.when(warpgroup == CONSUMERS)
+    def _() -> None:
+        plgpu.set_max_registers(24, action="decrease")
+        plgpu.warp_map(produce)
+
+    @pl.when(warpgroup < CONSUMERS)
+    def _() -> None:
+        plgpu.set_max_registers(240, action="increase")
+        consume(warpgroup)
+
+
+def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:
+    """Pads the head dim to `dim`, and the tokens only as far as the copy engine needs.
+
+    It moves groups of 8 tokens. Past an array's end it reads zeros and writes nothing.
+    """
+    return pad_axis(pad_axis(x, 3, dim), 1, max(tile, round_up(x.shape[1], 8)))

@@ -1,0 +1,56 @@
+"""Runs the real kernels on a CPU, in Pallas's interpreter, which raises on any race that it sees.
+
+The interpreter lacks two instructions and reports one race that is none; mending that takes
+JAX's private modules.
+"""
+
+import contextlib
+from unittest import mock
+
+import jax
+from jax._src.pallas.mosaic_gpu import core, primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_copy = plgpu.copy_smem_to_gmem
+_REGISTERS = shared_memory.get_memory_space_idx(core.MemorySpace.REGS)
+
+
+def _copy_or_add(source, destination, reduction_op=None):
+    if reduction_op is None:
+        _copy(source, destination)
+    else:
+        assert reduction_op == "add"
+        destination[...] += source[...]
+
+
+def _store_accumulator(accumulator, value):
+    jax.ref.set(accumulator, ..., value)
+
+
+def _except_in_registers(method):
+    """Registers are private to a thread, but their names recur in the next thread block."""
+    check = getattr(GPURaceDetectionState, method)
+
+    def checked(self, thread, clock, buffer, *args, **kwargs):
+        if buffer.memory_space_id != _REGISTERS:
+            check(self, thread, clock, buffer, *args, **kwargs)
+
+    return mock.patch.object(GPURaceDetectionState, method, checked)
+
+
+@contextlib.contextmanager
+def interpreted():
+    gpu_callbacks.reset_gpu_interpret_mode_state()  # An earlier failure would linger.
+    with (
+        mock.patch.object(plgpu, "copy_smem_to_gmem", _copy_or_add),
+        mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
+        _except_in_registers("check_read"),
+        _except_in_registers("check_write"),
+        # With few blocks, each takes several items even at small sizes.
+        mock.patch("jaxmask._backends.hopper.work_order.multiprocessors", lambda: 2),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield
+        jax.effects_barrier()
