@@ -56,6 +56,22 @@ def dtype(implementation):
     return jnp.bfloat16 if implementation == "pallas" else jnp.float32
 
 
+@pytest.fixture
+def backend(implementation, dtype, record_property):
+    """Each backend in turn, with the means to run it and to judge its results."""
+    from tests.checks import Backend
+
+    return Backend(implementation, dtype, record_property)
+
+
+@pytest.fixture
+def on_cpu():
+    """For tests that run thousands of tiny operations, which a GPU is slow to compile."""
+    is_available = "cpu" in (jax.config.jax_platforms or "cpu")
+    with jax.default_device("cpu" if is_available else None):
+        yield
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if reason := _reason_to_skip(item):

@@ -26,7 +26,7 @@ def attention(
     """Gives gradients only if there is a `d_out`.
 
     With a 16-bit dtype as `round_to`, it makes the errors of ordinary dense attention in that
-    dtype: the softmax is wide, but the operands and results of matrix products are rounded.
+    dtype: scores and softmax stay wide, but weights, outputs and their gradients are rounded.
     """
 
     def rounded(x):
@@ -49,7 +49,7 @@ def attention(
     d_weights = rounded(d_out @ v.mT)
     d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True) + d_lse)
     d_scaled = d_scores * slope
-    d_products = rounded(scale * d_scaled)
+    d_products = scale * d_scaled
     dq = d_products @ k
     dk = _sum_groups(d_products.mT @ q, kv_heads)
     dv = _sum_groups(rounded(weights).mT @ d_out, kv_heads)

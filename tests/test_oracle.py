@@ -27,7 +27,7 @@ def test_gradients_match_finite_differences():
         assert (getattr(result, f"d{name}") * step).sum() == pytest.approx(difference, rel=1e-6)
 
 
-def test_rounding_makes_errors_as_large_as_jax_nn_does():
+def test_rounding_errs_almost_as_much_as_jax_nn_and_no_more():
     rng = np.random.default_rng(0)
     q, k, v, d_out = (rng.normal(size=(1, 128, n, 64)).astype(jnp.bfloat16) for n in (4, 2, 2, 4))
     visible = np.tri(128, dtype=bool)
@@ -44,4 +44,4 @@ def test_rounding_makes_errors_as_large_as_jax_nn_does():
     for name, real in zip(("out", "dq", "dk", "dv"), dense(q, k, v), strict=True):
         real_error = np.linalg.norm(np.asarray(real, np.float64) - getattr(exact, name))
         emulated_error = np.linalg.norm(getattr(emulated, name) - getattr(exact, name))
-        assert emulated_error == pytest.approx(real_error, rel=0.25), name
+        assert 0.6 < emulated_error / real_error < 1.05, name

@@ -1,0 +1,40 @@
+"""Seeded arrays for tests."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Inputs(NamedTuple):
+    """Attention's operands, and the cotangents of its results."""
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    d_out: np.ndarray
+    d_lse: np.ndarray | None = None
+
+
+def inputs(
+    dtype, T, S=None, *, batch=(1,), heads=1, kv_heads=1, dim=64, value_dim=None, d_lse=False
+):
+    S, value_dim = T if S is None else S, value_dim or dim
+    rng = np.random.default_rng(0)
+    shapes = (T, heads, dim), (S, kv_heads, dim), (S, kv_heads, value_dim), (T, heads, value_dim)
+    arrays = [rng.normal(size=(*batch, *shape)).astype(dtype) for shape in shapes]
+    lse_cotangent = 4 * rng.normal(size=(*batch, T, heads)).astype(np.float32)
+    return Inputs(*arrays, lse_cotangent if d_lse else None)
+
+
+def documents(*lengths, ids=None):
+    """The ids of documents packed into one row: 0, 1, 2 and so on unless given."""
+    return np.repeat(np.arange(len(lengths)) if ids is None else ids, lengths)
+
+
+def integers(stop, *shape, seed=0):
+    return np.random.default_rng(seed).integers(stop, size=shape)
+
+
+def holes(*shape, seed=0):
+    """False for about a fifth of the tokens."""
+    return integers(5, *shape, seed=seed) > 0

@@ -1,0 +1,157 @@
+"""What each mask means, in NumPy.
+
+The constructors take jaxmask's arguments and give a `Rule`, which makes both the real mask and
+the dense array that it must equal:
+
+    rule = rules.causal() & rules.segments([0, 0, 1])
+    rule.mask(), rule.visible(3, 3)
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+import jaxmask as jm
+
+
+class Grid(NamedTuple):
+    """Lengths, and any positions that replace the default ones."""
+
+    T: int
+    S: int
+    q_positions: np.ndarray | None = None
+    kv_positions: np.ndarray | None = None
+
+    def positions(self, align="bottom_right"):
+        q_default = np.arange(self.T) + (0 if align == "top_left" else self.S - self.T)
+        p = q_default if self.q_positions is None else self.q_positions
+        r = np.arange(self.S) if self.kv_positions is None else self.kv_positions
+        return _per_query(p).astype(np.int64), _per_key(r).astype(np.int64)
+
+
+@dataclass(frozen=True, repr=False)
+class Rule:
+    text: str
+    mask: Callable[[], jm.Mask]
+    on: Callable[[Grid], np.ndarray]
+
+    def visible(self, T, S):
+        """Bool `(*batch, 1, T, S)`, with only the batch dims that the rule's arrays have."""
+        return (self.on(Grid(T, S)) & np.ones((T, S), bool))[..., None, :, :]
+
+    def __repr__(self):
+        return self.text
+
+    def __and__(self, other):
+        return _combine(f"({self} & {other})", operator.and_, self, other)
+
+    def __or__(self, other):
+        return _combine(f"({self} | {other})", operator.or_, self, other)
+
+    def __invert__(self):
+        return _combine(f"~{self}", operator.invert, self)
+
+    def with_positions(self, q=None, kv=None):
+        def on(grid):
+            present = True
+            if q is not None:
+                grid, present = grid._replace(q_positions=q), present & (_per_query(q) >= 0)
+            if kv is not None:
+                grid, present = grid._replace(kv_positions=kv), present & (_per_key(kv) >= 0)
+            return self.on(grid) & present
+
+        text = f"({self}).with_positions({q!r}, {kv!r})"
+        return Rule(text, lambda: self.mask().with_positions(q=q, kv=kv), on)
+
+
+def _combine(text, operation, *rules):
+    return Rule(
+        text,
+        lambda: operation(*(rule.mask() for rule in rules)),
+        lambda grid: operation(*(rule.on(grid) for rule in rules)),
+    )
+
+
+def _meaning_of_mask(meaning):
+    """Pairs a function of a `Grid` with jaxmask's constructor of the same name."""
+    name = meaning.__name__
+
+    def make_rule(*args, **kwargs):
+        shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+        return Rule(
+            f"{name}({', '.join(shown)})",
+            functools.partial(getattr(jm, name), *args, **kwargs),
+            lambda grid: meaning(grid, *args, **kwargs),
+        )
+
+    return make_rule
+
+
+def _per_query(values):
+    return np.asarray(values)[..., :, None]
+
+
+def _per_key(values):
+    return np.asarray(values)[..., None, :]
+
+
+def _per_row(size):
+    return np.asarray(-1 if size is None else size, np.int64)[..., None, None]
+
+
+EVERYTHING = Rule("None", lambda: None, lambda grid: np.True_)
+
+
+@_meaning_of_mask
+def causal(grid, align="bottom_right"):
+    p, r = grid.positions(align)
+    return r <= p
+
+
+@_meaning_of_mask
+def window(grid, left, right, align="bottom_right"):
+    p, r = grid.positions(align)
+    left, right = _per_row(left), _per_row(right)
+    return ((left == -1) | (p - left <= r)) & ((right == -1) | (r <= p + right))
+
+
+@_meaning_of_mask
+def sliding_window(grid, size):
+    p, r = grid.positions()
+    return (r <= p) & ((_per_row(size) == -1) | (p - r < _per_row(size)))
+
+
+@_meaning_of_mask
+def chunked(grid, size):
+    p, r = grid.positions()
+    return p // _per_row(size) == r // _per_row(size)
+
+
+@_meaning_of_mask
+def prefix(grid, n):
+    _, r = grid.positions()
+    return r < _per_row(n)
+
+
+@_meaning_of_mask
+def segments(grid, q_ids, kv_ids=None, pad_id=None):
+    equal = _per_query(q_ids) == _per_key(q_ids if kv_ids is None else kv_ids)
+    return equal if pad_id is None else equal & (_per_query(q_ids) != pad_id)
+
+
+@_meaning_of_mask
+def padding(grid, kv_valid=None, q_valid=None, q_lengths=None, kv_lengths=None):
+    real = np.True_
+    if q_valid is not None:
+        real = real & (_per_query(q_valid) == 1)
+    if kv_valid is not None:
+        real = real & (_per_key(kv_valid) == 1)
+    if q_lengths is not None:
+        real = real & (_per_query(np.arange(grid.T)) < _per_row(q_lengths))
+    if kv_lengths is not None:
+        real = real & (_per_key(np.arange(grid.S)) < _per_row(kv_lengths))
+    return real
