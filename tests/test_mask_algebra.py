@@ -1,0 +1,39 @@
+"""`&`, `|`, `~` and `with_positions` on random expressions."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.strategies import BATCH, expressions
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+# Few shapes, so that JAX compiles each small operation only once.
+T, S = 5, 8
+
+
+def assert_same(*arrays):
+    np.testing.assert_array_equal(*(np.broadcast_to(x, (BATCH, 1, *x.shape[-2:])) for x in arrays))
+
+
+@pytest.mark.parametrize("lengths", [(T, S), (S, T)])
+@settings(max_examples=100)
+@given(data=st.data())
+def test_an_expression_is_visible_where_its_rule_says(lengths, data):
+    rule = data.draw(expressions(*lengths))
+    assert_same(rule.mask().to_array(*lengths), rule.visible(*lengths))
+
+
+@settings(max_examples=40)
+@given(st.tuples(*[expressions(T, S, max_leaves=2)] * 3))
+def test_masks_obey_boolean_algebra(three_rules):
+    a, b, c = (rule.mask() for rule in three_rules)
+    for left, right in [
+        (~~a, a),
+        (~(a & b), ~b | ~a),
+        (a & (b | c), a & b | c & a),
+        (a | a & b, a),
+        (a & ~a, c & ~c),
+    ]:
+        assert_same(left.to_array(T, S), right.to_array(T, S))

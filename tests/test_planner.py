@@ -1,0 +1,161 @@
+"""The planner, on tiles small enough to check pair by pair. Only this file uses its insides."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxmask._planning import census, plan
+from jaxmask._planning.tile_shapes import TileShape
+from jaxmask._planning.walk import MAX_RUNS, column_tile, must_check
+from tests import rules
+from tests.compiling import quick_jit
+from tests.data import documents, holes, integers
+from tests.strategies import BATCH, expressions
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+both_ways = pytest.mark.parametrize("by_key", [False, True], ids=["by_query", "by_key"])
+
+
+@functools.partial(quick_jit, static_argnums=(1, 2, 3))
+def plan_and_follow(mask, T, S, shape):
+    """The walk, each row tile's tickets in its cursor's order, and how many of them count."""
+    walk = plan.bind(mask, (BATCH,), T, S).walk(shape)
+    most_steps = math.ceil((T if shape.by_key else S) / shape.columns)
+
+    def follow(sequence, row):
+        def step(cursor, _):
+            return walk.advance(sequence, row, cursor), cursor.ticket
+
+        _, tickets = jax.lax.scan(step, walk.start(sequence, row), length=most_steps)
+        return tickets, walk.steps(sequence, row)
+
+    follow_all = jax.vmap(jax.vmap(follow, (None, 0)), (0, None))
+    return walk, *follow_all(np.arange(BATCH), np.arange(walk.row_tiles))
+
+
+class Tiles:
+    """A walk beside the truth. Arrays lead with `(BATCH, row_tiles, column_tiles)`."""
+
+    def __init__(self, rule, T, S, shape):
+        planned = jax.device_get(plan_and_follow(rule.mask(), T, S, shape))
+        self.walk, self.tickets, self.steps = planned
+        visible = np.broadcast_to(rule.visible(T, S), (BATCH, 1, T, S))[:, 0]
+        visible = visible.mT if shape.by_key else visible
+        ragged = -visible.shape[1] % shape.rows, -visible.shape[2] % shape.columns
+        # What lies beyond the last row or column is hidden.
+        visible = np.pad(visible, [(0, 0), (0, ragged[0]), (0, ragged[1])])
+        self.padded_shape = visible.shape
+        self.pairs = self._split(visible)
+        self.some, self.every = self.pairs.any((3, 4)), self.pairs.all((3, 4))
+        kinds = census.tile_kinds(self.walk, self.some.shape[2])
+        self.kinds = np.broadcast_to(kinds, self.some.shape)
+
+    def _split(self, pairs):
+        rows, columns, _ = self.walk.shape
+        pairs = np.broadcast_to(pairs, self.padded_shape)
+        return pairs.reshape(BATCH, pairs.shape[1] // rows, rows, -1, columns).swapaxes(2, 3)
+
+    def clause_pairs(self, clause):
+        spread = clause.map(rows=lambda x: x[:, :, None], columns=lambda x: x[:, None, :])
+        return self._split(spread.visible(0, np.arange(self.padded_shape[2])))
+
+    def assert_sound(self):
+        assert not self.some[self.kinds == census.SKIPPED].any(), "a visible pair is skipped"
+        assert self.every[self.kinds == census.FULL].all(), "a full tile has a hidden pair"
+        clauses = [self.clause_pairs(clause) for clause in self.walk.clauses]
+        np.testing.assert_array_equal(np.all(clauses, 0), self.pairs)
+
+        for row, steps in np.ndenumerate(self.steps):
+            visited = self.tickets[row][:steps]
+            assert len(visited) == steps
+            columns = column_tile(visited)
+            np.testing.assert_array_equal(
+                columns, np.flatnonzero(self.kinds[row] != census.SKIPPED)
+            )
+            is_partial = self.kinds[row][columns] == census.PARTIAL
+            np.testing.assert_array_equal(must_check(visited), is_partial)
+            for index, pairs in enumerate(clauses):
+                unchecked = columns[~must_check(visited, index)]
+                assert pairs[row][unchecked].all(), f"clause {index} is not checked, but hides"
+
+    def assert_tight(self):
+        np.testing.assert_array_equal(self.kinds != census.SKIPPED, self.some)
+        np.testing.assert_array_equal(self.kinds == census.FULL, self.every)
+
+
+@both_ways
+@settings(max_examples=25)
+@given(data=st.data())
+def test_random_expressions_are_planned_soundly(by_key, data):
+    # Few lengths, so that the small operations which make masks are compiled only once.
+    T, S = data.draw(st.sampled_from([(14, 19), (19, 14), (19, 19)]))
+    shape = TileShape(data.draw(st.integers(2, 7)), data.draw(st.integers(2, 7)), by_key)
+    Tiles(data.draw(expressions(T, S)), T, S, shape).assert_sound()
+
+
+TOKENS = 61
+PACKED = np.stack(
+    [
+        documents(20, 3, 1, 26, 11, ids=[9, 2, 70, 5, 0]),
+        documents(8, 16, 37, ids=[0, 3, 1]),
+        documents(61, ids=[4]),
+    ]
+)
+TIGHT = {
+    "causal": (rules.causal(), 45, TOKENS),
+    "causal_with_empty_rows": (rules.causal(), TOKENS, 30),
+    "window": (rules.window(17, 3, align="top_left"), TOKENS, 45),
+    "traced_windows": (rules.sliding_window(np.array([1, 22, -1])), TOKENS, TOKENS),
+    "chunks": (rules.chunked(20), TOKENS, TOKENS),
+    "lengths": (rules.padding(q_lengths=[33, 61, 8], kv_lengths=[48, 0, 61]), TOKENS, TOKENS),
+    "window_and_global_tokens": (rules.sliding_window(20) | rules.prefix(2), TOKENS, TOKENS),
+    "shuffled_documents": (rules.segments(PACKED), TOKENS, TOKENS),
+    "padded_documents": (rules.causal() & rules.segments(PACKED, pad_id=0), TOKENS, TOKENS),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", TIGHT)
+def test_no_empty_tile_is_visited_and_no_full_one_checked(name, by_key):
+    tiles = Tiles(*TIGHT[name], TileShape(8, 4, by_key))
+    tiles.assert_sound()
+    tiles.assert_tight()
+
+
+@both_ways
+def test_absent_tokens_do_not_widen_their_tiles(by_key):
+    at = np.where(np.arange(TOKENS) % 4 == 1, -1, np.arange(TOKENS))
+    rule = rules.window(12, 12).with_positions(at, at)
+    Tiles(rule, TOKENS, TOKENS, TileShape(8, 4, by_key)).assert_tight()
+
+
+@both_ways
+def test_more_clauses_than_a_ticket_has_bits(by_key):
+    rule = rules.causal() & rules.padding(np.arange(TOKENS) != 9, q_valid=np.arange(TOKENS) != 50)
+    for length in (56, 48, 3):
+        rule &= rules.segments(documents(length, TOKENS - length))
+    Tiles(rule, TOKENS, TOKENS, TileShape(4, 4, by_key)).assert_sound()
+
+
+@pytest.mark.parametrize("runs", [MAX_RUNS, MAX_RUNS + 1, 2 * MAX_RUNS - 1])
+@both_ways
+def test_more_runs_than_a_walk_can_store(runs, by_key):
+    tile = np.arange(8 * MAX_RUNS) // 2
+    valid = np.stack([(tile % 2 == 0) & (tile < 2 * runs), *holes(BATCH - 1, len(tile))])
+    rule = rules.padding(valid, q_valid=valid)
+    tiles = Tiles(rule, len(tile), len(tile), TileShape(2, 2, by_key))
+    tiles.assert_sound()
+    if runs <= MAX_RUNS:
+        np.testing.assert_array_equal(tiles.kinds[0] != census.SKIPPED, tiles.some[0])
+
+
+def test_a_matrix_of_tiles_too_large_to_classify_at_once():
+    tokens = 2100
+    rule = rules.causal() & rules.segments(np.sort(integers(9, tokens)))
+    Tiles(rule, tokens, tokens, TileShape(1, 1)).assert_tight()
