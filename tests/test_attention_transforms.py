@@ -1,0 +1,127 @@
+"""Attention under `jit`, `vmap`, `scan` and `checkpoint`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmask as jm
+from tests import oracle, rules
+from tests.checks import not_interpreted, with_gradients
+from tests.compiling import quick_jit
+from tests.data import documents, holes, integers
+
+pytestmark = not_interpreted
+
+TOKENS = 270
+IDS = np.stack([documents(270), documents(100, 170), documents(5, 260, 5)])
+SIZES = np.array([300, 17, 140])
+RULE = rules.sliding_window(SIZES) & rules.segments(IDS)
+
+
+def make_mask(size, ids):
+    return jm.sliding_window(size) & jm.segments(ids)
+
+
+def repeat_first(x):
+    return np.broadcast_to(x[:1], x.shape)
+
+
+def test_vmap_of_grad_over_everything(backend):
+    x = backend.inputs(TOKENS, batch=(3,), heads=2, d_lse=True)
+    mapped = jax.vmap(lambda x, mask: with_gradients(backend.attend(mask), x))
+    backend.assert_accurate(quick_jit(mapped)(x, RULE.mask()), RULE, x)
+
+
+def test_grad_of_vmap_over_the_heads(backend):
+    x = backend.inputs(TOKENS, batch=(3,), heads=2, kv_heads=2)
+
+    def one_head(q, k, v):
+        out, lse = backend.attend(RULE.mask())(*(a[:, :, None] for a in (q, k, v)))
+        return out[:, :, 0], lse[:, :, 0]
+
+    got = quick_jit(lambda x: with_gradients(jax.vmap(one_head, 2, 2), x))(x)
+    backend.assert_accurate(got, RULE, x)
+
+
+def test_vmap_over_the_queries_alone(backend):
+    x, rule = backend.inputs(TOKENS, batch=(3, 2)), rules.segments(IDS[1:])
+    x = x._replace(k=repeat_first(x.k), v=repeat_first(x.v))
+
+    def run(q, d_out):
+        own = x._replace(q=q, k=x.k[0], v=x.v[0], d_out=d_out)
+        return with_gradients(backend.attend(rule.mask()), own)
+
+    backend.assert_accurate(quick_jit(jax.vmap(run))(x.q, x.d_out), rule, x)
+
+
+def test_vmap_over_the_mask_alone(backend):
+    x = backend.inputs(TOKENS, batch=(3, 2))
+    x = jax.tree.map(repeat_first, x)
+    shared = jax.tree.map(lambda a: a[0], x)
+
+    def run(size, ids):
+        return with_gradients(backend.attend(make_mask(size, ids)), shared)
+
+    rule = rules.sliding_window(SIZES[:, None]) & rules.segments(IDS[:, None])
+    backend.assert_accurate(quick_jit(jax.vmap(run))(SIZES, IDS), rule, x)
+
+
+def test_vmap_over_the_scale_alone(backend):
+    x, scales = backend.inputs(TOKENS), np.float32([0.2, -0.1])
+    run = jax.vmap(lambda scale: with_gradients(backend.attend(jm.causal(), scale=scale), x))
+    results = jax.device_get(quick_jit(run)(scales))
+    for index, scale in enumerate(scales):
+        got = oracle.Result(*(a[index] for a in results[:5]))
+        backend.assert_accurate(got, rules.causal(), x, scale=scale)
+
+
+def test_nested_vmap_of_a_plan(backend):
+    x = backend.inputs(TOKENS, batch=(3, 2))
+
+    def outer(x, size, ids):
+        plan = make_mask(size, ids).plan(TOKENS, TOKENS)
+        return jax.vmap(lambda x: with_gradients(backend.attend(plan), x))(x)
+
+    rule = rules.sliding_window(SIZES[:, None]) & rules.segments(IDS[:, None])
+    backend.assert_accurate(quick_jit(jax.vmap(outer))(x, SIZES, IDS), rule, x)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_grad_of_a_scan_whose_counter_makes_the_mask(backend, wrap):
+    x = backend.inputs(16, 17, batch=(4, 3), heads=5, kv_heads=5, dim=19)
+
+    def step(counter, qkv):
+        mask = jm.sliding_window(3 * counter + 2) & jm.padding(jnp.arange(17) != counter)
+        return counter + 1, backend.attend(mask)(*qkv)
+
+    def layers(*qkv):
+        return jax.lax.scan(wrap(step), 0, qkv)[1]
+
+    counters = np.arange(4)[:, None]
+    rule = rules.sliding_window(3 * counters + 2)
+    rule &= rules.padding(np.arange(17) != counters[..., None])
+    backend.assert_accurate(quick_jit(lambda x: with_gradients(layers, x))(x), rule, x)
+
+
+def test_grad_without_jit(backend):
+    x = backend.inputs(TOKENS, batch=(3,))
+    backend.assert_accurate(with_gradients(backend.attend(RULE.mask()), x), RULE, x)
+
+
+def test_new_ids_lengths_and_sizes_are_traced_once(backend):
+    x, traces = backend.inputs(TOKENS, batch=(2,)), []
+
+    @quick_jit
+    def run(x, mask):
+        traces.append(mask)
+        return with_gradients(backend.attend(mask), x)
+
+    for seed in range(10):
+        rule = (
+            (rules.sliding_window(np.array(1 + 30 * seed)) | rules.prefix(np.array(seed)))
+            & rules.segments(np.sort(integers(1 + seed, 2, TOKENS, seed=seed)), pad_id=seed % 3 + 1)
+            & rules.padding(holes(TOKENS, seed=seed), q_lengths=integers(TOKENS, 2, seed=seed))
+        )
+        backend.assert_accurate(run(x, rule.mask()), rule, x)
+    assert len(traces) == 1
