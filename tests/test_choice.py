@@ -1,0 +1,110 @@
+"""Which backend runs when none is named, on devices real and pretended."""
+
+import warnings
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmask as jm
+from jaxmask import _device
+from tests.checks import Backend
+from tests.rules import causal
+
+
+@pytest.fixture
+def pretend(monkeypatch, request):
+    """Fakes the device and the version of jax. Each test's device has a name of its own."""
+
+    def pretend(platform, compute_capability=None, jax_version=(0, 11, 2)):
+        device = SimpleNamespace(
+            platform=platform, compute_capability=compute_capability, device_kind=request.node.name
+        )
+        monkeypatch.setattr(_device, "default_device", lambda: device)
+        monkeypatch.setattr(jax, "__version_info__", jax_version)
+
+    return pretend
+
+
+def operands(dtype="bfloat16", dim=64, value_dim=64):
+    return [jax.ShapeDtypeStruct((1, 8, 2, n), dtype) for n in (dim, dim, value_dim)]
+
+
+def trace_attention(*operands, **options):
+    return jax.eval_shape(lambda *qkv: jm.attention(*qkv, **options), *operands)
+
+
+def explain(*operands, **options):
+    """Without counting tiles, which a traced mask prevents."""
+    reports = []
+    jax.eval_shape(lambda n: reports.append(jm.explain(*operands, jm.prefix(n), **options)), 1)
+    return reports[0]
+
+
+HOPPER = "gpu", "9.0"
+OBSTACLES = {
+    "float32": (HOPPER, {"dtype": "float32"}, "got float32"),
+    "wide_heads": (HOPPER, {"dim": 257}, "at most 256, got 257"),
+    "wide_values": (HOPPER, {"value_dim": 512}, "at most 256, got 512"),
+    "old_jax": ((*HOPPER, (0, 10, 2)), {}, "jax 0.11.2"),
+    "ampere": (("gpu", "8.0"), {}, "Hopper"),
+    "blackwell": (("gpu", "10.0"), {}, "Hopper"),
+}
+
+
+@pytest.mark.parametrize("sizes", [{}, {"dtype": "float16"}, {"dim": 19}, {"dim": 256}], ids=str)
+@pytest.mark.parametrize("x64", [False, True])
+def test_hopper_gets_the_kernels(pretend, sizes, x64):
+    pretend(*HOPPER)
+    with jax.enable_x64(x64):
+        assert explain(*operands(**sizes)).implementation == "pallas"
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_what_the_kernels_cannot_serve_runs_blockwise(pretend, name):
+    device, sizes, reason = OBSTACLES[name]
+    pretend(*device)
+    report = explain(*operands(**sizes))
+    assert report.implementation == "blockwise"
+    assert reason in report.reason
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_kernels_asked_for_by_name_say_why_they_cannot_serve(pretend, name):
+    device, sizes, reason = OBSTACLES[name]
+    pretend(*device)
+    with pytest.raises(ValueError, match=f"pallas.*{reason}"):
+        trace_attention(*operands(**sizes), implementation="pallas")
+
+
+def test_a_gpu_without_the_kernels_warns_once_at_the_callers_line(pretend):
+    pretend("gpu", "8.0")
+    with pytest.warns(UserWarning, match="without its Pallas kernels.*Hopper") as caught:
+        trace_attention(*operands())
+        trace_attention(*operands(dim=32))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(("platform", "asked"), [("cpu", None), ("gpu", "blockwise")])
+def test_no_warning_on_a_cpu_or_for_a_named_backend(pretend, platform, asked):
+    pretend(platform)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        trace_attention(*operands(), implementation=asked)
+    assert explain(*operands(), implementation=asked).implementation == "blockwise"
+
+
+def test_the_automatic_choice_is_accurate(record_property):
+    automatic = Backend(None, jnp.bfloat16, record_property)
+    automatic.check(causal(), automatic.inputs(270))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_real_hopper_runs_the_kernels_for_traced_masks(x64):
+    def attend(q, k, v, size):
+        return jm.attention(q, k, v, jm.sliding_window(size))
+
+    with jax.enable_x64(x64):
+        assert "mosaic_gpu" in jax.jit(attend).lower(*operands(), np.array(3)).as_text()

@@ -1,0 +1,39 @@
+"""Memory is linear in the tokens. Nothing here runs; it is only compiled."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxmask as jm
+from tests.compiling import quick_jit
+
+pytestmark = pytest.mark.parametrize(
+    ("name", "half"), [("blockwise", False), pytest.param("pallas", True, marks=pytest.mark.gpu)]
+)
+
+
+def temporary_bytes(make_mask, tokens, name, half):
+    """Of planning from traced ids, and the forward and backward passes."""
+
+    def loss(q, k, v, ids):
+        return jm.attention(q, k, v, make_mask(ids), implementation=name).sum()
+
+    x = jax.ShapeDtypeStruct((1, tokens, 1, 64), jnp.bfloat16 if half else jnp.float32)
+    ids = jax.ShapeDtypeStruct((1, tokens), jnp.int32)
+    compiled = quick_jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x, ids).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def test_no_buffer_has_even_a_bit_for_each_pair(name, half):
+    tokens = 32_768
+    assert 0 < temporary_bytes(lambda _: jm.sliding_window(128), tokens, name, half) < tokens**2 / 8
+
+
+@pytest.mark.parametrize(
+    "make_mask",
+    [lambda ids: jm.sliding_window(1024) & jm.segments(ids), lambda _: jm.causal()],
+    ids=["window_over_documents", "causal"],
+)
+def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(name, half, make_mask):
+    small, large = (temporary_bytes(make_mask, n, name, half) for n in (100_000, 1_000_000))
+    assert 0 < large <= 11 * small
