@@ -34,18 +34,18 @@ SHORT_RULES = {
 # Long enough for skipped, partial and full tiles on every backend. The two rows differ.
 LONG = 700
 PACKED = np.stack([documents(520, 3, 177, ids=[7, 2, 5]), documents(128, 256, 316, ids=[1, 9, 0])])
+RETURNING = np.stack([documents(260, 260, 180, ids=ids) for ids in ([4, 1, 4], [4, 0, 4])])
 RESTARTING = np.stack([np.r_[:400, :300], np.r_[-150:550]])
 LONG_RULES = {
     "window_of_one_tile": sliding_window(128),
     "window_for_each_row": window(np.array([-1, 30]), np.array([5, 300])),
     "only_itself_and_later_keys": window(np.array([0, 0]), np.array([0, -1])),
     "chunks_for_each_row": causal() & chunked(np.array([256, 333])),
-    "prefix_for_each_row": causal() | prefix(np.array([0, 513])),
-    "window_and_global_tokens": sliding_window(40) | prefix(4),
+    "window_and_global_tokens": sliding_window(40) | prefix(np.array([4, 513])),
     "lengths": padding(q_lengths=np.array([700, 129]), kv_lengths=np.array([511, 0])),
     "left_padding": causal() & padding(np.arange(LONG) >= np.array([[0], [300]])),
     "documents": causal() & segments(PACKED, pad_id=0),
-    "ids_that_return": segments(documents(260, 260, 180, ids=[4, 1, 4])),
+    "ids_that_return": causal() & segments(RETURNING, pad_id=0),
     "ids_alike_in_32_bits": segments((PACKED << 32) + 1),
     "other_documents": ~segments(PACKED) | segments(PACKED[::-1]),
     "restarting_positions": sliding_window(200).with_positions(RESTARTING, RESTARTING),

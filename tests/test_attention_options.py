@@ -40,7 +40,7 @@ def test_traced_scale_and_its_gradient(backend):
         got = run(x, RULE.mask(), scale)
         backend.assert_accurate(got, RULE, x, scale=scale, **options)
         exact = oracle.attention(*x[:3], visible, d_out=x.d_out, scale=scale, **options)
-        tolerance = 0.01 if backend.dtype == jnp.float32 else 4  # The gradients are in the 100s.
+        tolerance = 0.01 if backend.dtype == jnp.float32 else 1  # Of gradients in the tens.
         assert float(got.dscale) == pytest.approx(exact.dscale, abs=tolerance)
 
 

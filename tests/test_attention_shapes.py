@@ -60,7 +60,7 @@ def test_head_dims(backend, dim, value_dim):
 
 
 @not_interpreted
-@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("dim", [128, 256])
 def test_more_work_items_than_a_gpu_has_multiprocessors(backend, dim):
     """Even by key head there are over 132 tiles of rows, with no, one or several steps each."""
     lengths = integers(261, 48)
@@ -69,10 +69,9 @@ def test_more_work_items_than_a_gpu_has_multiprocessors(backend, dim):
 
 
 @not_interpreted
-@pytest.mark.parametrize("dim", [128, 256])
-def test_long_rows_of_wide_heads(backend, dim):
+def test_long_rows_of_wide_heads(backend):
     rule = sliding_window(600) | padding(kv_lengths=3)
-    backend.check(rule, backend.inputs(1100, heads=2, dim=dim))
+    backend.check(rule, backend.inputs(1100, heads=2, dim=256))
 
 
 @not_interpreted

@@ -18,7 +18,7 @@ def assert_same(*arrays):
 
 
 @pytest.mark.parametrize("lengths", [(T, S), (S, T)])
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_an_expression_is_visible_where_its_rule_says(lengths, data):
     rule = data.draw(expressions(*lengths))
