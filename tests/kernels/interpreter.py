@@ -1,6 +1,6 @@
 """Runs the real kernels on a CPU, in Pallas's interpreter, which raises on any race that it sees.
 
-The interpreter lacks two instructions and reports one race that is none; mending that takes
+The interpreter lacks three instructions and reports one race that is none; mending that takes
 JAX's private modules.
 """
 
@@ -12,6 +12,8 @@ from jax._src.pallas.mosaic_gpu import core, primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxmask._backends.hopper import work_order
 
 _copy = plgpu.copy_smem_to_gmem
 _REGISTERS = shared_memory.get_memory_space_idx(core.MemorySpace.REGS)
@@ -27,6 +29,12 @@ def _copy_or_add(source, destination, reduction_op=None):
 
 def _store_accumulator(accumulator, value):
     jax.ref.set(accumulator, ..., value)
+
+
+def _take_number(counter, mailbox):
+    number = counter[0]
+    counter[0] = number + 1
+    return number
 
 
 def _except_in_registers(method):
@@ -48,8 +56,9 @@ def interpreted():
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _except_in_registers("check_read"),
         _except_in_registers("check_write"),
-        # With few blocks, each takes several items even at small sizes.
-        mock.patch("jaxmask._backends.hopper.work_order.multiprocessors", lambda: 2),
+        mock.patch.object(work_order, "take_number", _take_number),
+        # A single block takes several items even at small sizes, and needs no atomic counter.
+        mock.patch.object(work_order, "multiprocessors", lambda: 1),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

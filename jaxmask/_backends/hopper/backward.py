@@ -30,7 +30,7 @@ from jaxmask._backends.hopper.fragments import (
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise, tileable
 from jaxmask._backends.hopper.softmax import LOG2_E, Scorer
 from jaxmask._backends.hopper.tile_mask import TileMask
-from jaxmask._backends.hopper.work_order import Item, WorkOrder, largest_divisor
+from jaxmask._backends.hopper.work_order import Item, WorkOrder
 from jaxmask._backends.interface import Key, Query, Scoring, Value
 from jaxmask._backends.passes import Upstream
 from jaxmask._planning.plan import Visibility
@@ -38,7 +38,6 @@ from jaxmask._planning.tile_shapes import TileShape, hopper_tiles
 from jaxmask._planning.walk import Cursor, Walk, column_tile
 
 _STAGES = 2
-KV_TOGETHER = 4
 
 
 class _Scratch(NamedTuple):
@@ -112,8 +111,7 @@ def backward(
         pad_axis(x.swapaxes(1, 2), 2, padded_len) for x in (upstream.lse * LOG2_E, upstream.delta)
     )
     dq = jax.new_ref(jnp.zeros((batch, heads, padded_len, dim), jnp.float32))
-    together = largest_divisor(k.shape[2], at_most=KV_TOGETHER)
-    order = WorkOrder(batch, k.shape[2], walk.row_tiles, together, last_tile_first=False)
+    order = WorkOrder(batch, k.shape[2], k.shape[2], walk.row_tiles, last_tile_first=False)
 
     def body(*refs: Any) -> None:
         kernel = _Kernel(order.item(lax.axis_index("block")), dq, *refs)
@@ -181,7 +179,7 @@ class _Kernel(NamedTuple):
         keys = self.walk.shape.rows
         return self.item.sequence, pl.ds(self.item.tile * keys, keys), self.item.head
 
-    def produce(self, warp: Array) -> None:
+    def produce(self) -> None:
         (sequence, kv_head, tile), scratch = self.item, self.scratch
         queries = self.walk.shape.columns
 
@@ -197,29 +195,26 @@ class _Kernel(NamedTuple):
             scratch.d_outs.fill(step, self.d_out.at[tokens], self.delta.at[per_query])
             return following
 
-        @pl.when(warp == 0)
-        def _() -> None:
-            plgpu.copy_gmem_to_smem(self.k.at[self._own_keys], scratch.k.at[0], scratch.kv_loaded)
-            plgpu.copy_gmem_to_smem(self.v.at[self._own_keys], scratch.v.at[0], scratch.kv_loaded)
-            steps = self.walk.steps(sequence, tile)
+        plgpu.copy_gmem_to_smem(self.k.at[self._own_keys], scratch.k.at[0], scratch.kv_loaded)
+        plgpu.copy_gmem_to_smem(self.v.at[self._own_keys], scratch.v.at[0], scratch.kv_loaded)
+        steps = self.walk.steps(sequence, tile)
 
-            @pl.loop(0, self._group)
-            def _(member: Array) -> None:
-                load_head = functools.partial(load, kv_head * self._group + member)
-                start = self.walk.start(sequence, tile)
-                lax.fori_loop(member * steps, (member + 1) * steps, load_head, start)
+        @pl.loop(0, self._group)
+        def _(member: Array) -> None:
+            load_head = functools.partial(load, kv_head * self._group + member)
+            start = self.walk.start(sequence, tile)
+            lax.fori_loop(member * steps, (member + 1) * steps, load_head, start)
 
     def consume(self, consumer: Array) -> None:
-        (sequence, _, tile), scratch = self.item, self.scratch
+        sequence, tile, scratch = self.item.sequence, self.item.tile, self.scratch
         scratch.queries.release_all()
         scratch.d_outs.release_all()
-        share = _Share.of(consumer, self.walk.shape, self.k.shape[3], self.v.shape[3])
-        first_key = tile * self.walk.shape.rows + share.keys.start
-        mask, scorer = TileMask(self.walk, sequence, first_key), Scorer(self.scoring, sequence)
+        share = self._share(consumer)
+        scorer = Scorer(self.scoring, sequence)
         steps = self._group * self.walk.steps(sequence, tile)
 
         def accumulate(dk: Ref, dv: Ref) -> tuple[Array, Array]:
-            pl.loop(0, steps)(functools.partial(self._step, consumer, share, mask, scorer, dk, dv))
+            lax.fori_loop(0, steps, lambda i, _: self._step(consumer, scorer, dk, dv, i), None)
             return dk[...], dv[...]
 
         plgpu.barrier_wait(scratch.kv_loaded)
@@ -238,43 +233,43 @@ class _Kernel(NamedTuple):
 
         finish_sending()
 
-    def _step(
-        self,
-        consumer: Array,
-        share: _Share,
-        mask: TileMask,
-        scorer: Scorer,
-        dk: Ref,
-        dv: Ref,
-        step: Array,
-    ) -> None:
-        scratch, dtype = self.scratch, self.q.dtype
-        k, v = scratch.k.at[opaque_zero(step)], scratch.v.at[opaque_zero(step)]
+    def _share(self, consumer: Array) -> _Share:
+        return _Share.of(consumer, self.walk.shape, self.k.shape[3], self.v.shape[3])
+
+    def _step(self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array) -> None:
+        scratch, dtype, zero = self.scratch, self.q.dtype, opaque_zero(step)
+        consumer += zero
+        share, k, v = self._share(consumer), scratch.k.at[zero], scratch.v.at[zero]
+        first_key = self.item.tile * self.walk.shape.rows + share.keys.start
+        mask = TileMask(self.walk, self.item.sequence, first_key)
         slot = scratch.queries.slot(step)
-        q, d_out = (r.buffers[0].at[r.slot(step)] for r in (scratch.queries, scratch.d_outs))
+        (q, lse), (d_out, delta) = scratch.queries.contents(step), scratch.d_outs.contents(step)
 
         def differentiate(products: Ref, d_weights: Ref) -> tuple[Array, Array]:
-            _, lse = scratch.queries.wait(step)
+            scratch.queries.wait(step)
             plgpu.wgmma(products, k.at[share.keys], transposed(q.at[share.queries]))
             ticket = scratch.tickets[slot, 0]
-            _, delta = scratch.d_outs.wait(step)
+            scratch.d_outs.wait(step)
             plgpu.wgmma(d_weights, v.at[share.keys], transposed(d_out.at[share.queries]))
             scores = scorer.capped(plgpu.wgmma_accumulator_load(products, wait_n=1))
             scores = mask.apply(scores, ticket, share.queries.start)
-            lse = by_column(load_per_column(lse.at[share.queries]), scores)
-            weights = jnp.exp2(scores * scorer.to_log2 - lse)
-            delta = by_column(load_per_column(delta.at[share.queries]), scores)
-            d_scores = scorer.times_slope(weights, scores) * (d_weights[...] - delta)
+
+            def per_query(values: Ref) -> Array:
+                return by_column(load_per_column(values.at[share.queries]), scores)
+
+            weights = jnp.exp2(scores * scorer.to_log2 - per_query(lse))
+            d_scores = scorer.times_slope(weights, scores) * (d_weights[...] - per_query(delta))
             return weights.astype(dtype), d_scores.astype(dtype)
 
         tile = accumulator(share.queries.size)
         weights, d_scores = pl.run_scoped(differentiate, tile, tile)
         all_d_scores = scratch.d_scores.at[slot]
-        all_d_scores[share.keys, share.queries] = d_scores
         if scratch.weights is None:
             plgpu.wgmma(dv, weights, d_out)
+            all_d_scores[share.keys, share.queries] = d_scores
             self._meet()
         else:
+            all_d_scores[share.keys, share.queries] = d_scores
             all_weights = scratch.weights.at[scratch.d_outs.slot(step)]
             all_weights[share.keys, share.queries] = weights
             self._meet()

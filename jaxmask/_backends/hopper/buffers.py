@@ -1,6 +1,6 @@
 """Shared memory: rings that carry tiles in, and a staging buffer that carries results out."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -11,11 +11,14 @@ from jaxtyping import Array, Float
 from jaxmask._backends.hopper.fragments import Ref
 from jaxmask._pytree import pytree
 
+Step: TypeAlias = Array | int
+
 
 def matrices(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
     """Shared memory in the tiled, swizzled layout that the tensor cores read."""
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tile = 8, swizzle // jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 @pytree
@@ -40,23 +43,30 @@ class Ring:
     def slots(self) -> int:
         return self.buffers[0].shape[0]
 
-    def slot(self, step: Array) -> Array:
+    def slot(self, step: Step) -> Step:
         return step & (self.slots - 1)  # The number of slots is a power of two.
 
-    def claim(self, step: Array) -> None:
+    def claim(self, step: Step) -> None:
         plgpu.barrier_wait(self.freed.at[self.slot(step)])
 
-    def fill(self, step: Array, *sources: Ref) -> None:
+    def fill(self, step: Step, *sources: Ref) -> None:
         slot = self.slot(step)
         for source, buffer in zip(sources, self.buffers, strict=True):
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
 
-    def wait(self, step: Array) -> tuple[Ref, ...]:
-        slot = self.slot(step)
-        plgpu.barrier_wait(self.filled.at[slot])
-        return tuple(buffer.at[slot] for buffer in self.buffers)
+    def skip(self, step: Step) -> None:
+        """Hands a claimed slot to the readers without filling it."""
+        for _ in self.buffers:
+            plgpu.barrier_arrive(self.filled.at[self.slot(step)])
 
-    def release(self, step: Array, when: Array | None = None) -> None:
+    def wait(self, step: Step) -> tuple[Ref, ...]:
+        plgpu.barrier_wait(self.filled.at[self.slot(step)])
+        return self.contents(step)
+
+    def contents(self, step: Step) -> tuple[Ref, ...]:
+        return tuple(buffer.at[self.slot(step)] for buffer in self.buffers)
+
+    def release(self, step: Step, when: Array | None = None) -> None:
         plgpu.barrier_arrive(self.freed.at[self.slot(step)], predicate=when)
 
     def release_all(self) -> None:

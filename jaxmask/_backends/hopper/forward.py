@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._arrays import round_up
+from jaxmask._backends.hopper import work_order
 from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
 from jaxmask._backends.hopper.fragments import (
     ROWS,
@@ -25,22 +26,21 @@ from jaxmask._backends.hopper.fragments import (
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise, tileable
 from jaxmask._backends.hopper.softmax import OnlineSoftmax, Scorer
 from jaxmask._backends.hopper.tile_mask import TileMask
-from jaxmask._backends.hopper.work_order import Item, WorkOrder, largest_divisor
+from jaxmask._backends.hopper.work_order import Item, WorkOrder
 from jaxmask._backends.interface import Key, Output, PerQuery, Query, Scoring, Value
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import hopper_tiles
 from jaxmask._planning.walk import Cursor, Walk, column_tile
 
 _STAGES = 2
-KV_TOGETHER = 4
-PERSISTENT = True
 
 
 class _Scratch(NamedTuple):
-    queries: Ring  # A slot for each consumer.
+    queries: Ring  # One slot.
+    job: Ref  # The index of the item in `queries`, its number of steps, and the next draw.
     keys: Ring
-    values: Ring
     tickets: Ref  # The ticket of each slot of `keys`.
+    values: Ring
     staging: Ref
 
 
@@ -48,41 +48,42 @@ def forward(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
     batch, q_len, heads, _ = query.shape
-    kv_heads, dtype = key.shape[2], query.dtype
-    dim, value_dim = round_up(key.shape[3], 64), round_up(value.shape[3], 64)
+    dim, value_dim, dtype = round_up(key.shape[3], 64), round_up(value.shape[3], 64), query.dtype
     walk = visibility.walk(hopper_tiles(dim, value_dim).forward)
-    q = tileable(query, walk.shape.rows, dim)
-    k, v = tileable(key, walk.shape.columns, dim), tileable(value, walk.shape.columns, value_dim)
+    rows, columns, _ = walk.shape
+    q = tileable(query, rows, dim)
+    k, v = tileable(key, columns, dim), tileable(value, columns, value_dim)
 
-    together = largest_divisor(kv_heads, at_most=KV_TOGETHER) * (heads // kv_heads)
-    order = WorkOrder(batch, heads, walk.row_tiles, together, last_tile_first=True)
-    blocks = order.resident_blocks if PERSISTENT else order.size
+    order = WorkOrder(batch, heads, key.shape[2], walk.row_tiles, last_tile_first=True)
+    items_drawn = jax.new_ref(jnp.zeros(1, jnp.int32))
     scratch = _Scratch(
-        queries=Ring.of(matrices((CONSUMERS, ROWS, dim), dtype), readers=1),
-        keys=Ring.of(matrices((_STAGES, walk.shape.columns, dim), dtype), readers=CONSUMERS),
-        values=Ring.of(
-            matrices((_STAGES, walk.shape.columns, value_dim), dtype), readers=CONSUMERS
-        ),
+        queries=Ring.of(matrices((1, rows, dim), dtype), readers=CONSUMERS),
+        job=plgpu.SMEM((3,), jnp.int32),
+        keys=Ring.of(matrices((_STAGES, columns, dim), dtype), readers=CONSUMERS),
         tickets=plgpu.SMEM((_STAGES,), jnp.int32),
+        values=Ring.of(matrices((_STAGES, columns, value_dim), dtype), readers=CONSUMERS),
         staging=matrices((CONSUMERS, ROWS, math.gcd(value_dim, 128)), dtype),
     )
     outputs = (
         jax.ShapeDtypeStruct((*q.shape[:3], value_dim), dtype),
-        jax.ShapeDtypeStruct((batch, heads, walk.row_tiles * walk.shape.rows), jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, walk.row_tiles * rows), jnp.float32),
     )
 
     def body(*refs: Any) -> None:
-        kernel = _Kernel(order, blocks, *refs)
+        kernel = _Kernel(order, items_drawn, *refs)
         specialise(kernel.produce, kernel.consume)
 
+    blocks = order.resident_blocks
     run = launch(body, "jaxmask_forward", blocks=blocks, outputs=outputs, scratch=scratch)
     out, lse = run(q, k, v, walk, scoring)
     return out[:, :q_len, :, : value.shape[3]], lse[:, :, :q_len].swapaxes(1, 2)
 
 
 class _Kernel(NamedTuple):
+    """Steps count on from item to item, so that the rings keep turning."""
+
     order: WorkOrder
-    blocks: int
+    items_drawn: Ref
     q: Ref
     k: Ref
     v: Ref
@@ -92,90 +93,97 @@ class _Kernel(NamedTuple):
     lse: Ref
     scratch: _Scratch
 
-    def produce(self, warp: Array) -> None:
-        @pl.when(warp == CONSUMERS)
-        def _() -> None:
-            self.order.fold(self.blocks, self._load_keys_and_values, jnp.int32(0))
+    def produce(self) -> None:
+        queries, job, height = self.scratch.queries, self.scratch.job, self.walk.shape.rows
 
-        # Queries have warps of their own, so that the next item's keys need not wait for them.
-        @pl.when(warp < CONSUMERS)
-        def _() -> None:
-            self.order.fold(self.blocks, lambda item, _: self._load_queries(item, warp), None)
+        def load_item(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            index, first_step = carry
+            item = self.order.item(index)
+            steps = self.walk.steps(item.sequence, item.tile)
+            start = self.walk.start(item.sequence, item.tile)
+            queries.claim(0)
+            job[0], job[1] = index, steps
+            tile = self.q.at[item.sequence, pl.ds(item.tile * height, height), item.head]
+            lax.cond(steps > 0, lambda: queries.fill(0, tile), lambda: queries.skip(0))
+            end = first_step + steps
+            lax.fori_loop(first_step, end, functools.partial(self._load_step, item), start)
+            drawn = work_order.take_number(self.items_drawn, job.at[pl.ds(2, 1)])
+            return self.order.resident_blocks + drawn, end
 
-    def _load_queries(self, item: Item, consumer: Array) -> None:
-        @pl.when(self.walk.steps(item.sequence, item.tile) > 0)
-        def _() -> None:
-            self.scratch.queries.claim(consumer)
-            rows = pl.ds(self._first_row(item, consumer), ROWS)
-            self.scratch.queries.fill(consumer, self.q.at[item.sequence, rows, item.head])
+        lax.while_loop(self._is_item, load_item, (lax.axis_index("block"), jnp.int32(0)))
+        queries.claim(0)
+        job[0] = jnp.int32(self.order.size)
+        queries.skip(0)
 
-    def _load_keys_and_values(self, item: Item, first_step: Array) -> Array:
+    def _load_step(self, item: Item, step: Array, cursor: Cursor) -> Cursor:
         keys, values, width = self.scratch.keys, self.scratch.values, self.walk.shape.columns
-        kv_head = lax.div(item.head, self.q.shape[2] // self.k.shape[2])
-
-        def load(step: Array, cursor: Cursor) -> Cursor:
-            tile = item.sequence, pl.ds(column_tile(cursor.ticket) * width, width), kv_head
-            following = self.walk.advance(item.sequence, item.tile, cursor)
-            keys.claim(step)
-            self.scratch.tickets[keys.slot(step)] = cursor.ticket
-            keys.fill(step, self.k.at[tile])
-            values.claim(step)
-            values.fill(step, self.v.at[tile])
-            return following
-
-        end = first_step + self.walk.steps(item.sequence, item.tile)
-        lax.fori_loop(first_step, end, load, self.walk.start(item.sequence, item.tile))
-        return end
+        kv_head = lax.div(item.head, jnp.int32(self.q.shape[2] // self.k.shape[2]))
+        tile = item.sequence, pl.ds(column_tile(cursor.ticket) * width, width), kv_head
+        following = self.walk.advance(item.sequence, item.tile, cursor)
+        keys.claim(step)
+        self.scratch.tickets[keys.slot(step)] = cursor.ticket
+        keys.fill(step, self.k.at[tile])
+        values.claim(step)
+        values.fill(step, self.v.at[tile])
+        return following
 
     def consume(self, consumer: Array) -> None:
-        self.scratch.queries.release(consumer)
-        self.scratch.keys.release_all()
-        self.scratch.values.release_all()
+        scratch, value_dim = self.scratch, self.v.shape[3]
+        for ring in (scratch.queries, scratch.keys, scratch.values):
+            ring.release_all()
 
-        def compute(item: Item, first_step: Array) -> Array:
-            end = first_step + self.walk.steps(item.sequence, item.tile)
+        def next_index() -> Array:
+            scratch.queries.wait(0)
+            return scratch.job[0]
+
+        def see_nothing() -> tuple[Array, OnlineSoftmax]:
+            scratch.queries.release(0)
+            return matrix_of(0, value_dim), OnlineSoftmax.empty()
+
+        def compute_item(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            index, first_step = carry
+            item, end = self.order.item(index), first_step + scratch.job[1]
             attend = functools.partial(self._attend, item, consumer, first_step, end)
             out, softmax = lax.cond(
-                end > first_step,
-                lambda: pl.run_scoped(attend, accumulator(self.v.shape[3])),
-                lambda: (matrix_of(0, self.v.shape[3]), OnlineSoftmax.empty()),
+                end > first_step, lambda: pl.run_scoped(attend, accumulator(value_dim)), see_nothing
             )
             rows = pl.ds(self._first_row(item, consumer), ROWS)
             destination = self.out.at[item.sequence, rows, item.head]
-            send(softmax.normalise(out), self.scratch.staging.at[consumer], destination)
+            send(softmax.normalise(out), scratch.staging.at[consumer], destination)
             self.lse[item.sequence, item.head, rows] = softmax.lse()
-            return end
+            return next_index(), end
 
-        self.order.fold(self.blocks, compute, jnp.int32(0))
+        lax.while_loop(self._is_item, compute_item, (next_index(), jnp.int32(0)))
         finish_sending()
 
     def _attend(
         self, item: Item, consumer: Array, first_step: Array, end: Array, out: Ref
     ) -> tuple[Array, OnlineSoftmax]:
         """The sum of weighted values over one item's steps, and the softmax that normalises it."""
-        queries, keys, values, tickets, _ = self.scratch
+        queries, _, keys, tickets, values, _ = self.scratch
         mask = TileMask(self.walk, item.sequence, self._first_row(item, consumer))
+        mask.prefetch()
         scorer = Scorer(self.scoring, item.sequence)
 
-        def add_values(step: Array, weights: Array) -> None:
-            plgpu.wgmma(out, weights, *values.wait(step))
-
         def weigh(step: Array, softmax: OnlineSoftmax, last_weights: Array | None) -> Any:
-            """Runs this tile's softmax under the last tile's product with the values: 6 to 12%."""
+            """Runs this tile's softmax under the last tile's product with the values."""
 
             def multiply(products: Ref) -> tuple[Array, Array]:
-                q = queries.buffers[0].at[consumer + opaque_zero(step)]
+                q = queries.buffers[0].at[opaque_zero(step), pl.ds(consumer * ROWS, ROWS)]
                 plgpu.wgmma(products, q, transposed(*keys.wait(step)))
                 ticket = tickets[keys.slot(step)]
                 if last_weights is None:
                     return products[...], ticket
-                add_values(step - 1, last_weights)
+                plgpu.wgmma(out, last_weights, *values.contents(step - 1))
                 return plgpu.wgmma_accumulator_load(products, wait_n=1), ticket
 
             products, ticket = pl.run_scoped(multiply, accumulator(self.walk.shape.columns))
             keys.release(step)
-            queries.release(consumer, when=step == end - 1)
-            return softmax.add(mask.apply(scorer.capped(products), ticket), scorer.to_log2)
+            queries.release(0, when=step == end - 1)
+            weighed = softmax.add(mask.apply(scorer.capped(products), ticket), scorer.to_log2)
+            # Waiting here, not at their use, keeps ptxas from moving the softmax behind `out[...]`.
+            values.wait(step)
+            return weighed
 
         def advance(step: Array, carry: tuple[OnlineSoftmax, Array]) -> tuple[OnlineSoftmax, Array]:
             softmax, weights, fade = weigh(step, *carry)
@@ -184,14 +192,16 @@ class _Kernel(NamedTuple):
             out[...] = so_far * by_row(fade, so_far)
             return softmax, weights.astype(self.q.dtype)
 
-        queries.wait(consumer)
         softmax, weights, _ = weigh(first_step, OnlineSoftmax.empty(), None)
         carry = softmax, weights.astype(self.q.dtype)
         softmax, weights = lax.fori_loop(first_step + 1, end, advance, carry)
-        add_values(end - 1, weights)
+        plgpu.wgmma(out, weights, *values.contents(end - 1))
         total = out[...]
         values.release(end - 1)
         return total, softmax
+
+    def _is_item(self, carry: tuple[Array, Array]) -> Array:
+        return carry[0] < self.order.size
 
     def _first_row(self, item: Item, consumer: Array) -> Array:
         return item.tile * self.walk.shape.rows + consumer * ROWS

@@ -32,15 +32,15 @@ def launch(
     )
 
 
-def specialise(produce: Callable[[Array], None], consume: Callable[[Array], None]) -> None:
-    """Runs `produce(warp)` in the last warpgroup's warps, and `consume(warpgroup)` in the others."""
+def specialise(produce: Callable[[], None], consume: Callable[[Array], None]) -> None:
+    """Runs `produce()` in the last warpgroup, and `consume(index)` in the others."""
     warpgroup = lax.axis_index("warpgroup")
 
     # 24 + 2 * 240 registers a thread are all that a multiprocessor has.
     @pl.when(warpgroup == CONSUMERS)
     def _() -> None:
         plgpu.set_max_registers(24, action="decrease")
-        plgpu.warp_map(produce)
+        produce()
 
     @pl.when(warpgroup < CONSUMERS)
     def _() -> None:

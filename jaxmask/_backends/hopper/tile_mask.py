@@ -29,8 +29,11 @@ class TileMask:
 
     def __init__(self, walk: Walk, sequence: Array, first_row: Array) -> None:
         self._walk, self._sequence, self._first_row = walk, sequence, first_row
-        # Nearly every walk checks its span, so that is fetched ahead and stays in registers.
-        self._span = walk.clauses[0].map(rows=self._load_rows)
+        self._span: Term | None = None
+
+    def prefetch(self) -> None:
+        """Loads the span now. Four registers spare a short walk a wait for global memory."""
+        self._span = self._walk.clauses[0].map(rows=self._load_rows)
 
     def apply(
         self, scores: Float[Array, "rows columns"], ticket: Array, offset: Array | int = 0
@@ -48,7 +51,9 @@ class TileMask:
             own = values.at[of_sequence(values, self._sequence), tile]
             return by_column(load_per_column(own), scores)
 
-        term: Term = self._walk.clauses[clause].map(rows=self._load_rows) if clause else self._span
+        term = self._span
+        if clause or term is None:
+            term = self._walk.clauses[clause].map(rows=self._load_rows)
         term = term.map(rows=lambda values: by_row(values, scores), columns=columns)
         # Without the thread's bits a column is a constant, and needs no register.
         column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)

@@ -1,15 +1,19 @@
 """The order in which thread blocks take their work items."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Int32
 
+from jaxmask._backends.hopper.fragments import Ref
 from jaxmask._device import multiprocessors
 
-_Carry = TypeVar("_Carry")
+# Four key heads at a time balance the load 3 to 6% better than one, and still fit L2.
+_KV_HEADS_TOGETHER = 4
 
 
 class Item(NamedTuple):
@@ -25,9 +29,9 @@ class WorkOrder(NamedTuple):
 
     batch: int
     heads: int
+    kv_heads: int
     tiles: int
-    heads_together: int
-    last_tile_first: bool  # Under a causal mask, whichever end has the most work should start.
+    last_tile_first: bool  # The end that has the most work under a causal mask should start.
 
     @property
     def size(self) -> int:
@@ -38,25 +42,34 @@ class WorkOrder(NamedTuple):
         return min(self.size, multiprocessors())
 
     def item(self, index: Array) -> Item:
-        index, head = lax.div(index, self.heads_together), lax.rem(index, self.heads_together)
-        index, tile = lax.div(index, self.tiles), lax.rem(index, self.tiles)
-        sets = self.heads // self.heads_together
-        head += lax.rem(index, sets) * self.heads_together
-        return Item(
-            lax.div(index, sets), head, self.tiles - 1 - tile if self.last_tile_first else tile
-        )
-
-    def fold(self, blocks: int, body: Callable[[Item, _Carry], _Carry], carry: _Carry) -> _Carry:
-        """Folds `body` over this block's items. Dealing them back and forth evens the load."""
-        block = lax.axis_index("block")
-
-        def index(turn: Array) -> Array:
-            return turn * blocks + jnp.where((turn & 1) == 1, blocks - 1 - block, block)
-
-        whole_turns = jnp.int32(self.size // blocks)
-        turns = whole_turns + (index(whole_turns) < self.size).astype(jnp.int32)
-        return lax.fori_loop(0, turns, lambda turn, c: body(self.item(index(turn)), c), carry)
+        kv_together = max(n for n in range(1, _KV_HEADS_TOGETHER + 1) if self.kv_heads % n == 0)
+        sets = self.kv_heads // kv_together
+        together = self.heads // sets
+        index, head = lax.div(index, jnp.int32(together)), lax.rem(index, jnp.int32(together))
+        index, tile = lax.div(index, jnp.int32(self.tiles)), lax.rem(index, jnp.int32(self.tiles))
+        head += lax.rem(index, jnp.int32(sets)) * together
+        tile = self.tiles - 1 - tile if self.last_tile_first else tile
+        return Item(lax.div(index, jnp.int32(sets)), head, tile)
 
 
-def largest_divisor(number: int, at_most: int) -> int:
-    return max(d for d in range(1, max(1, at_most) + 1) if number % d == 0)
+def take_number(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:
+    """Adds one to a counter in global memory, and gives a whole warpgroup the value before.
+
+    Resident blocks draw their items this way. Dealing them out in turn leaves some blocks with up
+    to 1.6 times the mean of the work. Pallas's own atomics return nothing, hence the PTX.
+    """
+
+    def fetch_and_add(_: Any, counter: Any, mailbox: Any) -> None:
+        mgpu.warpgroup_barrier()  # Every warp has read the last number.
+        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+            mgpu_utils.inline_ptx(
+                "{ .reg .b32 n; atom.relaxed.gpu.add.u32 n, [$0], 1; st.shared.b32 [$1], n; }",
+                mgpu_utils.memref_ptr(counter),
+                mgpu_utils.memref_ptr(mailbox),
+                has_side_effects=True,
+            )
+        mgpu.warpgroup_barrier()
+
+    inline: Any = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    inline(fetch_and_add)(counter, mailbox)
+    return mailbox[0]
