@@ -1,7 +1,15 @@
-"""Small helpers for array sizes."""
+"""Small helpers for arrays and their sizes."""
 
+from typing import Any
+
+import jax
+import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def tile_count(size: int, tile: int) -> int:

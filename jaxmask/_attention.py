@@ -96,9 +96,9 @@ def _attend(
     batch_shape, (q_len, heads, _) = query.shape[:-3], query.shape[-3:]
     visibility = bind(mask, batch_shape, q_len, key.shape[-3])
     query, scoring = _call.split_scale(query, fixed_scale, traced_scale, softcap)
-    operands = [x.reshape(math.prod(batch_shape), *x.shape[-3:]) for x in (query, key, value)]
-    if any(x.size == 0 for x in operands):  # There are no tiles to walk.
+    q, k, v = (x.reshape(math.prod(batch_shape), *x.shape[-3:]) for x in (query, key, value))
+    if 0 in (q.size, k.size, v.size):  # There are no tiles to walk.
         choice = choice._replace(implementation="reference")
-    out, lse = choice.backend()(*operands, visibility, scoring)
+    out, lse = choice.backend()(q, k, v, visibility, scoring)
     lse = lse.astype(jnp.float32).reshape(*batch_shape, q_len, heads)
     return out.reshape(*batch_shape, *out.shape[1:]), lse

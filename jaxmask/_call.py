@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxmask._arrays import is_traced
 from jaxmask._backends.interface import Scoring, accumulator_dtype
 from jaxmask._masks.base import Everything, Mask
 
@@ -78,7 +79,7 @@ def checked_scale(scale: Any, dim: int) -> float | Array:
 def checked_softcap(softcap: Any) -> float | None:
     if softcap is None:
         return None
-    if isinstance(softcap, jax.core.Tracer):
+    if is_traced(softcap):
         raise TypeError("softcap must be a Python number, got a traced value.")
     if (cap := _finite_number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}.")

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import backend
 
+from jaxmask._arrays import is_traced
+
 Device: TypeAlias = Any  # `jax.Device` is not valid as a type.
 
 
@@ -15,7 +17,7 @@ def default_device() -> Device:
 
 def device_of(array: Any) -> Device:
     """Where a concrete array lives. A traced one does not say, so it gets the default."""
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+    if isinstance(array, jax.Array) and not is_traced(array):
         return next(iter(array.devices()))
     return default_device()
 

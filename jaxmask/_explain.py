@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 
 from jaxmask import _call
-from jaxmask._arrays import tile_count
+from jaxmask._arrays import is_traced, tile_count
 from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation, choose
 from jaxmask._device import device_of
@@ -90,7 +91,7 @@ def explain(
     shape = blockwise_tile(choice.platform, q_len, kv_len)
     if choice.implementation == "pallas":
         shape = hopper_tiles(dim, value_dim).forward
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(mask)):
+    if is_traced(mask):
         return report(shape[:2], None, None, None)
     walk = walk_now(mask, *sizes, shape)
     copies = batch // len(walk.step_counts)

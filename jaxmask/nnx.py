@@ -93,7 +93,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         for extra in (self.mask, causal(align="top_left") if is_causal else None):
             if extra is not None:
                 mask = extra if mask is None else extra & _call.as_mask(mask)
-        options = {"scale": self.scale, "softcap": self.softcap}
+        options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
         out = attention(query, key, value, mask, implementation=self.implementation, **options)
         return self.out(out, out_sharding=out_sharding)
 

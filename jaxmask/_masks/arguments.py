@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._arrays import is_traced
 from jaxmask._masks.frame import INT_MAX, INT_MIN
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
@@ -35,7 +36,7 @@ def as_array(name: str, values: Any) -> Array | np.ndarray:
     """Keeps host data in NumPy, where 64-bit values are still whole and can be checked."""
     if isinstance(values, jax.Array):
         return values
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+    if is_traced(values):
         return jnp.asarray(values)
     try:
         return np.asarray(values)
@@ -112,7 +113,7 @@ def flags(name: str, values: Any) -> Bool[Array, "..."]:
         return jnp.asarray(array)
     if not (jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)):
         raise TypeError(f"{name} must be a bool or 0/1 array, got dtype {array.dtype}.")
-    if not isinstance(array, jax.core.Tracer):
+    if not is_traced(array):
         with jax.ensure_compile_time_eval():
             wrong = (array != 0) & (array != 1)
             if wrong.any():

@@ -138,7 +138,7 @@ class NoneOf(_Combination):
     """Visible where none of `terms` is."""
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
-        return ~AnyOf(self.terms).visible(origin, offset)
+        return AnyOf(self.terms).visible(origin, offset) ^ True  # Mosaic GPU cannot lower `~`.
 
 
 def conjuncts(term: Term) -> tuple[Term, ...]:

@@ -34,25 +34,31 @@ class Bounds(NamedTuple):
 Bounder: TypeAlias = Callable[[Int32[Array, ""], Int32[Array, "candidates"]], Bounds]
 
 
-def bounder(term: Term, shape: TileShape) -> Bounder:
-    """Summarises `term`, whose arrays fill whole tiles, in time and memory linear in the tokens."""
+RowFlags: TypeAlias = Bool[Array, "#batch rows"]
+
+
+def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
+    """Summarises `term`, whose arrays fill whole tiles, in time and memory linear in the tokens.
+
+    `some` ignores the rows that are not `relevant`, because something else hides them.
+    """
     match term:
         case Span():
-            return _span(term.first, term.last, shape)
+            return _span(term.first, term.last, shape, relevant)
         case Between():
-            return _between(term, shape)
+            return _between(term, shape, relevant)
         case Equal():
-            return _equal(term, shape)
+            return _equal(term, shape, relevant)
         case Present():
             flags = _tiled(term.flags, shape.columns) != 0
             some, every = flags.any(-1), flags.all(-1)
             return lambda row, columns: Bounds(some[:, columns], every[:, columns])
         case AllOf() | AnyOf():
-            parts = [bounder(part, shape) for part in term.terms]
+            parts = [bounder(part, shape, relevant) for part in term.terms]
             join = Bounds.both if isinstance(term, AllOf) else Bounds.either
             return lambda *tiles: functools.reduce(join, (part(*tiles) for part in parts))
         case NoneOf():
-            union = bounder(AnyOf(term.terms), shape)
+            union = bounder(AnyOf(term.terms), shape, jnp.ones_like(relevant))
             return lambda *tiles: union(*tiles).inverse()
     raise TypeError(f"Cannot plan a {type(term).__name__}.")
 
@@ -61,10 +67,12 @@ def _tiled(x: Int32[Array, "#batch tokens"], tile: int) -> Int32[Array, "#batch 
     return x.reshape(len(x), -1, tile)
 
 
-def _intervals(low: Array, high: Array, tile: int) -> Callable[[Array, Array, Array], Bounds]:
+def _intervals(
+    low: Array, high: Array, tile: int, relevant: RowFlags
+) -> Callable[[Array, Array, Array], Bounds]:
     """Compares the intervals of a row tile with column tiles' least and greatest values."""
+    live = _tiled(relevant & (low <= high), tile)  # Empty rows must not widen the hull.
     low, high = _tiled(low, tile), _tiled(high, tile)
-    live = low <= high  # Empty rows must not widen the hull.
     hull = jnp.where(live, low, INT_MAX).min(-1), jnp.where(live, high, INT_MIN).max(-1)
     core = low.max(-1), high.min(-1)
 
@@ -76,13 +84,13 @@ def _intervals(low: Array, high: Array, tile: int) -> Callable[[Array, Array, Ar
     return compare
 
 
-def _span(first: Array, last: Array, shape: TileShape) -> Bounder:
-    compare, width = _intervals(first, last, shape.rows), shape.columns
+def _span(first: Array, last: Array, shape: TileShape, relevant: RowFlags) -> Bounder:
+    compare, width = _intervals(first, last, shape.rows, relevant), shape.columns
     return lambda row, columns: compare(row, columns * width, columns * width + (width - 1))
 
 
-def _between(term: Between, shape: TileShape) -> Bounder:
-    compare = _intervals(term.low, term.high, shape.rows)
+def _between(term: Between, shape: TileShape, relevant: RowFlags) -> Bounder:
+    compare = _intervals(term.low, term.high, shape.rows, relevant)
     values = _tiled(term.values, shape.columns)
     present = values >= 0  # Absent columns match nothing, and must not widen the tile either.
     least, greatest = jnp.where(present, values, INT_MAX).min(-1), values.max(-1)
@@ -95,12 +103,12 @@ def _between(term: Between, shape: TileShape) -> Bounder:
     return bound
 
 
-def _equal(term: Equal, shape: TileShape) -> Bounder:
-    compare = _intervals(term.row_ids, term.row_ids, shape.rows)
+def _equal(term: Equal, shape: TileShape, relevant: RowFlags) -> Bounder:
+    compare = _intervals(term.row_ids, term.row_ids, shape.rows, relevant)
     ids = _tiled(term.column_ids, shape.columns)
     least, greatest = ids.min(-1), ids.max(-1)
     # Shuffled ids make a tile's least and greatest say little, so also ask where each id occurs.
-    nearby = _span(*_occurrences(term.row_ids, term.column_ids), shape)
+    nearby = _span(*_occurrences(term.row_ids, term.column_ids), shape, relevant)
 
     def bound(row: Array, columns: Array) -> Bounds:
         some, every = compare(row, least[:, columns], greatest[:, columns])

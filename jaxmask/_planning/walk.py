@@ -81,11 +81,11 @@ def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
     """Plans `term` on a matrix of `rows` by `columns`, both positive."""
     row_tiles, column_tiles = tile_count(rows, shape.rows), tile_count(columns, shape.columns)
     clauses = _clauses(term, rows, columns, shape)
-    bounders = [bounder(clause, shape) for clause in clauses]
-
-    # Only the tiles in the span's static band are candidates.
     span = clauses[0]
     assert isinstance(span, Span)
+    bounders = [bounder(clause, shape, span.first <= span.last) for clause in clauses]
+
+    # Only the tiles in the span's static band are candidates.
     lowest = int(min(max(span.band[0], -rows), columns))
     band_width = max(0, min(span.band[1], columns) - lowest) + shape.rows
     candidates = min(column_tiles, math.ceil(band_width / shape.columns) + 1)
