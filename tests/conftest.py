@@ -25,9 +25,17 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the Pallas kernels in the interpreter, not on a GPU",
     )
+    parser.addoption(
+        "--compile",
+        action="store_true",
+        help="compile the kernels for an H100, with or without one",
+    )
 
 
 def pytest_configure(config):
+    if config.option.interpret:
+        # The interpreter's threads block inside XLA's pool, and deadlock if that is small.
+        os.environ.setdefault("PJRT_NPROC", "32")
     config.addinivalue_line("markers", "not_interpreted: too much work for Pallas's interpreter")
 
 

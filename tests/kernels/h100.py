@@ -39,7 +39,7 @@ class Assembly(NamedTuple):
     @property
     def spilled_bytes(self):
         """One number for each kernel."""
-        return [int(n) for n in re.findall(r"(\d+) bytes spill stores", self.log)]
+        return [int(n) for n in re.findall(r"stack frame, (\d+) bytes spill stores", self.log)]
 
     @property
     def serialises_wgmma(self):

@@ -1,0 +1,76 @@
+"""The kernels' main configurations compile for an H100 into code that can be fast."""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmask as jm
+from tests.kernels.h100 import assemble
+
+pytestmark = [
+    pytest.mark.compile,
+    pytest.mark.skipif(
+        importlib.util.find_spec("jax_cuda13_plugin") is None or jax.__version_info__ < (0, 11, 2),
+        reason="needs jax 0.11.2 with jax-cuda13-plugin",
+    ),
+    pytest.mark.skipif("not config.option.compile", reason="needs --compile"),
+]
+
+TOKENS = 2048
+IDS = np.arange(2 * TOKENS).reshape(2, TOKENS) // 300
+LENGTHS = np.array([100, 2000])
+
+MAIN_CONFIGURATIONS = {
+    "causal-64": (64, jm.causal, {}),
+    "causal-128": (128, jm.causal, {}),
+    "causal-256": (256, jm.causal, {}),
+    "documents-64": (64, lambda: jm.sliding_window(512) & jm.segments(IDS), {}),
+    "documents-128": (128, lambda: jm.causal() & jm.segments(IDS, pad_id=0), {}),
+    "padded-128": (128, lambda: jm.causal() & jm.padding(kv_lengths=LENGTHS), {}),
+    "prefix-128": (128, lambda: jm.causal() | jm.prefix(LENGTHS), {}),
+    "softcap-128": (128, lambda: jm.sliding_window(512), {"softcap": 50.0}),
+}
+
+
+@pytest.mark.parametrize("name", MAIN_CONFIGURATIONS)
+def test_no_spills_and_no_serialised_products(name):
+    dim, make_mask, options = MAIN_CONFIGURATIONS[name]
+
+    def forward_and_backward(q, k, v, d_out, mask):
+        def attend(q, k, v):
+            return jm.attention(q, k, v, mask, implementation="pallas", **options)
+
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, pull_back(d_out)
+
+    q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (8, 2))
+    assembly = assemble(forward_and_backward, q, kv, kv, q, make_mask())
+    assert assembly.spilled_bytes == [0, 0], assembly.log
+    assert not assembly.serialises_wgmma, assembly.log
+
+
+def test_the_checks_notice_spills_and_serialised_products():
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jaxmask._backends.hopper.buffers import matrices
+
+    def too_many_accumulators(out, tile):
+        def multiply(*accumulators):
+            for accumulator in accumulators:
+                plgpu.wgmma(accumulator, tile.at[:, :64], tile)
+            return sum(accumulator[...] * i for i, accumulator in enumerate(accumulators, 2))
+
+        out[...] = pl.run_scoped(multiply, *[plgpu.ACC((64, 256), jnp.float32)] * 3)
+
+    kernel = plgpu.kernel(
+        too_many_accumulators,
+        out_type=jax.ShapeDtypeStruct((64, 256), jnp.float32),
+        scratch_types=[matrices((64, 256), jnp.bfloat16)],
+    )
+    assembly = assemble(lambda x: kernel() + x, jnp.float32(0))
+    assert assembly.spilled_bytes[0] > 0, assembly.log
+    assert assembly.serialises_wgmma, assembly.log
