@@ -3,26 +3,42 @@
 import importlib as _importlib
 import types as _types
 
+from jaxmask import tiling
 from jaxmask._attention import attention
+from jaxmask._dense import apply_mask, attention_weights, masked_scores
 from jaxmask._explain import Explanation, explain
+from jaxmask._masks.arbitrary import from_array, from_fn
 from jaxmask._masks.base import Mask
+from jaxmask._masks.packed import PackedMask
 from jaxmask._masks.padding import padding
 from jaxmask._masks.positional import causal, chunked, prefix, sliding_window, window
+from jaxmask._masks.preprocess import from_attention_mask, preprocess_causal_mask
 from jaxmask._masks.segments import segments
 from jaxmask._planning.plan import Plan
+from jaxmask._scores.alibi import alibi
 
 __all__ = [
     "Explanation",
     "Mask",
+    "PackedMask",
     "Plan",
+    "alibi",
+    "apply_mask",
     "attention",
+    "attention_weights",
     "causal",
     "chunked",
     "explain",
+    "from_array",
+    "from_attention_mask",
+    "from_fn",
+    "masked_scores",
     "padding",
     "prefix",
+    "preprocess_causal_mask",
     "segments",
     "sliding_window",
+    "tiling",
     "window",
 ]
 

@@ -17,6 +17,7 @@ import jaxmask as jm
 from jaxmask._arrays import tile_count
 from jaxmask._device import default_device, is_hopper
 from jaxmask._explain import walk_now
+from jaxmask._masks.frame import Sizes
 from jaxmask._planning.census import tile_kinds
 from jaxmask._planning.tile_shapes import TileShape
 
@@ -70,8 +71,8 @@ def _with_gradients(attend: Callable[..., Array]) -> Callable[..., tuple[Array, 
 
 
 def _tile_map(mask: jm.Mask, shape: TileShape) -> str:
-    walk = walk_now(mask, (), _TOKENS, _TOKENS, shape)
-    (kinds,) = tile_kinds(walk, tile_count(_TOKENS, shape.columns))
+    walk = walk_now(mask, Sizes((), 1, _TOKENS, _TOKENS), shape)
+    kinds = tile_kinds(walk, tile_count(_TOKENS, shape.columns))[0, 0]
     rows = (" ".join(".+#"[kind] for kind in row) for row in kinds)
     return "\n".join([*rows, "# full   + partial   . skipped   (queries down, keys across)"])
 

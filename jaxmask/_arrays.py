@@ -1,11 +1,23 @@
 """Small helpers for arrays and their sizes."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.core
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
+
+Where: TypeAlias = tuple[Array | int, ...]  # A sequence, and perhaps a head.
+
+
+def shared_index(x: Any, where: Where) -> Where:
+    """The index into the leading dims of `x`, which have size 1 where all share it."""
+    return tuple(0 if size == 1 else index for size, index in zip(x.shape, where, strict=False))
+
+
+def accumulator_dtype(dtype: DTypeLike) -> jnp.dtype:
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
 def is_traced(tree: Any) -> bool:
@@ -27,3 +39,10 @@ def pad_axis(x: Array, axis: int, size: int, mode: str = "constant") -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
     return jnp.pad(x, widths, mode=mode)
+
+
+def pad_pairs(x: Array, rows: int, columns: int) -> Array:
+    """Extends the last two dims to whole tiles, unless they have size 1 and so broadcast."""
+    for axis, tile in ((-2, rows), (-1, columns)):
+        x = x if x.shape[axis] == 1 else pad_axis(x, axis, round_up(x.shape[axis], tile))
+    return x

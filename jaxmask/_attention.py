@@ -1,18 +1,17 @@
 """`attention`: checks the call, picks a backend and runs it."""
 
 import functools
-import math
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxmask import _call
-from jaxmask._backends.choice import Choice, Implementation, choose
-from jaxmask._device import device_of
+from jaxmask._backends.choice import Implementation
+from jaxmask._call import Call
 from jaxmask._masks.base import Mask
-from jaxmask._planning.plan import bind
 
 
 @overload
@@ -20,7 +19,7 @@ def attention(
     query: Any,
     key: Any,
     value: Any,
-    mask: Mask | None = None,
+    mask: Mask | ArrayLike | None = None,
     *,
     return_lse: Literal[False] = False,
     **options: Any,
@@ -30,7 +29,7 @@ def attention(
     query: Any,
     key: Any,
     value: Any,
-    mask: Mask | None = None,
+    mask: Mask | ArrayLike | None = None,
     *,
     return_lse: Literal[True],
     **options: Any,
@@ -39,11 +38,17 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     query: Float[Array, "*batch T heads dim"],
     key: Float[Array, "*batch S kv_heads dim"],
     value: Float[Array, "*batch S kv_heads value_dim"],
-    mask: Mask | None = None,
+    mask: Mask | ArrayLike | None = None,
     *,
     scale: float | Float[Array, ""] | None = None,
     softcap: float | None = None,
+    bias: Float[ArrayLike, "..."] | None = None,
+    score_fn: Callable[[Array, Array, Array, Array, Array], Array] | None = None,
+    sinks: Float[ArrayLike, "heads"] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
     return_lse: bool = False,
+    reproducible: bool = False,
     implementation: Implementation | None = None,
 ) -> (
     Float[Array, "*batch T heads value_dim"]
@@ -58,10 +63,18 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
         query: The queries. All three arrays have the same float dtype.
         key: The keys.
         value: The values, whose last dim may differ from the keys'.
-        mask: Which keys each query sees, or None for all.
+        mask: Which keys each query sees: a `Mask`, an array as for `from_array`, or None for all.
         scale: Multiplies each product of a query and a key; `dim ** -0.5` by default.
         softcap: If given, a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        bias: Is added next. It broadcasts to `(*batch, heads, T, S)`.
+        score_fn: Then `score_fn(s, b, h, i, j)` replaces each score, where `i` and `j` index the
+            query and the key. It is elementwise jnp code; the JAX arrays that it closes over get
+            their gradients. The mask acts last.
+        sinks: For each head one more score in the softmax, which has no value.
+        dropout_rate: The share of the weights to zero. The others grow to make up for it.
+        dropout_rng: The random key that sets the pattern, which is the same on every backend.
         return_lse: Whether to return the log of each query's sum of exponentials too, in float32.
+        reproducible: Makes the gradients bitwise equal from run to run; the kernels take longer.
         implementation: `"pallas"`, `"blockwise"` or `"reference"`. None takes the fastest that
             keeps the input's precision; `explain` says which that is.
 
@@ -71,34 +84,28 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     >>> print(jm.attention(q, k, v, jm.sliding_window(2))[:, 0, 0])
     [0.  0.5 1.5 2.5]
     """
-    _call.check_operands(query, key, value)
-    dim, value_dim = query.shape[-1], value.shape[-1]
-    choice = choose(implementation, device_of(query), _call.dtype_of(query), dim, value_dim)
-    choice.warn_if_slow()
-    scale, softcap = _call.checked_scale(scale, dim), _call.checked_softcap(softcap)
-    traced, fixed = (None, scale) if isinstance(scale, float) else (scale, 1.0)
-    out, lse = _attend(query, key, value, _call.as_mask(mask), traced, fixed, softcap, choice)
+    if not isinstance(reproducible, bool):
+        raise TypeError(f"reproducible must be True or False, got {reproducible!r}.")
+    call = Call.check(
+        (query, key, value),
+        mask,
+        scale=scale,
+        softcap=softcap,
+        bias=bias,
+        score_fn=score_fn,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        implementation=implementation,
+    )
+    call.choice.warn_if_slow()
+    out, lse = _attend(call, reproducible)
     return (out, lse) if return_lse else out
 
 
 # One `jit` around everything: eager calls compile once, and equal layers are traced once.
-@functools.partial(jax.jit, static_argnames=("fixed_scale", "softcap", "choice"))
-def _attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Mask,
-    traced_scale: Array | None,
-    fixed_scale: float,
-    softcap: float | None,
-    choice: Choice,
-) -> tuple[Array, Array]:
-    batch_shape, (q_len, heads, _) = query.shape[:-3], query.shape[-3:]
-    visibility = bind(mask, batch_shape, q_len, key.shape[-3])
-    query, scoring = _call.split_scale(query, fixed_scale, traced_scale, softcap)
-    q, k, v = (x.reshape(math.prod(batch_shape), *x.shape[-3:]) for x in (query, key, value))
-    if 0 in (q.size, k.size, v.size):  # There are no tiles to walk.
-        choice = choice._replace(implementation="reference")
-    out, lse = choice.backend()(q, k, v, visibility, scoring)
-    lse = lse.astype(jnp.float32).reshape(*batch_shape, q_len, heads)
-    return out.reshape(*batch_shape, *out.shape[1:]), lse
+@functools.partial(jax.jit, static_argnums=1)
+def _attend(call: Call, reproducible: bool) -> tuple[Array, Array]:
+    (query, key, value), visibility, scoring = call.bind()
+    out, lse = call.choice.attend(reproducible)(query, key, value, visibility, scoring)
+    return call.result(out), call.result(lse.astype(jnp.float32))

@@ -1,34 +1,100 @@
-"""Checks the arguments of an attention call, and brings them to the form that backends take."""
+"""Checks the arguments of a call, picks its backend, and brings both to the form backends take."""
 
-import math
-import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
-from jaxmask._arrays import is_traced
-from jaxmask._backends.interface import Scoring, accumulator_dtype
+from jaxmask._backends.choice import Choice, Implementation, choose
+from jaxmask._device import device_of
+from jaxmask._masks.arbitrary import FromArray
+from jaxmask._masks.arguments import flags
 from jaxmask._masks.base import Everything, Mask
+from jaxmask._masks.frame import Sizes
+from jaxmask._planning.plan import Visibility, bind
+from jaxmask._pytree import pytree, static
+from jaxmask._scores.options import ScoreOptions, check_options
+from jaxmask._scores.scoring import Scoring
+
+_DIMS = {"query": "T, heads, dim", "key": "S, kv_heads, dim", "value": "S, kv_heads, value_dim"}
 
 
-def check_operands(query: Any, key: Any, value: Any) -> None:
-    """Takes arrays, or anything else with a shape and a dtype."""
-    for name, x, dims in (
-        ("query", query, "T, heads, dim"),
-        ("key", key, "S, kv_heads, dim"),
-        ("value", value, "S, kv_heads, value_dim"),
-    ):
+class Bound(NamedTuple):
+    operands: tuple[Array, ...]  # With one batch dim.
+    visibility: Visibility
+    scoring: Scoring
+
+
+@pytree
+class Call:
+    """A checked call, in a form that can enter `jit`."""
+
+    operands: tuple[Any, ...]  # The query, the key and perhaps the value.
+    mask: Mask
+    options: ScoreOptions
+    sizes: Sizes = static()
+    choice: Choice = static()
+
+    @classmethod
+    def check(
+        cls,
+        operands: tuple[Any, ...],
+        mask: Any,
+        *,
+        implementation: Implementation | None = None,
+        **options: Any,
+    ) -> "Call":
+        """The operands may be arrays, or anything else with a shape and a dtype."""
+        _check_operands(*operands)
+        query, key, last = *operands[:2], operands[-1]
+        sizes = Sizes(tuple(query.shape[:-3]), query.shape[-2], query.shape[-3], key.shape[-3])
+        checked = check_options(query, sizes, **options)
+        dims = key.shape[-1], last.shape[-1]
+        # Without values, only the scale and the cap act inside a kernel.
+        function = checked.function if len(operands) == 3 else None
+        choice = choose(implementation, device_of(query), _dtype(query), dims, function)
+        if any(0 in x.shape for x in operands):
+            choice = choice._replace(implementation="reference", reason="an operand is empty")
+        return cls(operands, as_mask(mask), checked, sizes, choice)
+
+    def bind(self) -> Bound:
+        query, scoring = self.options.bind(self.operands[0], self.sizes)
+        flat = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in (query, *self.operands[1:]))
+        return Bound(tuple(flat), bind(self.mask, *self.sizes), scoring)
+
+    def result(self, x: Array) -> Array:
+        """Gives a backend's result the call's batch dims."""
+        return self.mask._nan_if_unsound(x.reshape(*self.sizes.batch_shape, *x.shape[1:]))
+
+
+def as_mask(mask: Any) -> Mask:
+    if mask is None:
+        return Everything()
+    if isinstance(mask, jax.Array | np.ndarray | list):
+        return FromArray(flags("mask", mask))
+    if not isinstance(mask, Mask):
+        raise TypeError(
+            "mask must be a Mask, such as jaxmask.causal(), a bool array or None, got "
+            f"{type(mask).__name__}."
+        )
+    return mask
+
+
+def _dtype(x: Any) -> jnp.dtype:
+    return jax.dtypes.canonicalize_dtype(x.dtype)
+
+
+def _check_operands(query: Any, key: Any, *value: Any) -> None:
+    for (name, dims), x in zip(_DIMS.items(), (query, key, *value), strict=False):
         if not (hasattr(x, "shape") and hasattr(x, "dtype")):
             raise TypeError(f"{name} must be an array, got {type(x).__name__}.")
         if len(x.shape) < 3:
             raise ValueError(f"{name} must have shape (*batch, {dims}), got {x.shape}.")
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(f"{name} must have a float dtype, got {x.dtype}.")
-        if dtype_of(x) != dtype_of(query):
+        if _dtype(x) != _dtype(query):
             raise TypeError(f"{name} must have the query's dtype {query.dtype}, got {x.dtype}.")
 
     *batch, _, heads, dim = query.shape
@@ -37,10 +103,10 @@ def check_operands(query: Any, key: Any, value: Any) -> None:
         raise ValueError(
             f"key must have shape ({expected}) to match query {query.shape}, got {key.shape}."
         )
-    if value.shape[:-1] != key.shape[:-1]:
+    if value and value[0].shape[:-1] != key.shape[:-1]:
         expected = ", ".join(map(str, [*key.shape[:-1], "value_dim"]))
         raise ValueError(
-            f"value must have shape ({expected}) to match key {key.shape}, got {value.shape}."
+            f"value must have shape ({expected}) to match key {key.shape}, got {value[0].shape}."
         )
     kv_heads = key.shape[-2]
     if kv_heads == 0 or heads % kv_heads:
@@ -50,64 +116,3 @@ def check_operands(query: Any, key: Any, value: Any) -> None:
         )
     if dim == 0:
         raise ValueError(f"query must have a head dim of at least 1, got shape {query.shape}.")
-
-
-def dtype_of(x: Any) -> jnp.dtype:
-    return jax.dtypes.canonicalize_dtype(x.dtype)
-
-
-def as_mask(mask: Any) -> Mask:
-    if mask is None:
-        return Everything()
-    if not isinstance(mask, Mask):
-        raise TypeError(
-            f"mask must be a Mask, such as jaxmask.causal(), or None, got {type(mask).__name__}."
-        )
-    return mask
-
-
-def checked_scale(scale: Any, dim: int) -> float | Array:
-    if scale is None:
-        return dim**-0.5
-    if isinstance(scale, jax.Array):
-        if scale.shape:
-            raise ValueError(f"scale must be a scalar, got shape {scale.shape}.")
-        return scale
-    return _finite_number("scale", scale)
-
-
-def checked_softcap(softcap: Any) -> float | None:
-    if softcap is None:
-        return None
-    if is_traced(softcap):
-        raise TypeError("softcap must be a Python number, got a traced value.")
-    if (cap := _finite_number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}.")
-    return cap
-
-
-def _finite_number(name: str, value: Any) -> float:
-    number = value.item() if isinstance(value, np.ndarray | Array) and not value.shape else value
-    if isinstance(number, bool) or not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}.")
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, got {value}.")
-    return float(number)
-
-
-def split_scale(
-    query: Array, fixed: float, traced: Array | None, softcap: float | None
-) -> tuple[Array, Scoring]:
-    """Backends take a positive scale, so its sign moves into the query, which loses no bits.
-
-    A traced scale gets its gradient the same way: through a factor whose value is 1, 0 or -1.
-    """
-    if traced is None:
-        signed = query if fixed > 0 else query * (-1 if fixed else 0)
-        return signed, Scoring(abs(fixed) or 1.0, None, softcap)
-    wide = accumulator_dtype(query.dtype)
-    traced = traced.astype(wide)
-    constant = lax.stop_gradient(traced)
-    size = jnp.where(constant == 0, 1, jnp.abs(constant))
-    sign = jnp.sign(constant) + (traced - constant) / size
-    return (query.astype(wide) * sign).astype(query.dtype), Scoring(fixed, size[None], softcap)

@@ -2,19 +2,18 @@
 
 import functools
 import inspect
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.core
 
-from jaxmask import _call
 from jaxmask._arrays import is_traced, tile_count
 from jaxmask._attention import attention
-from jaxmask._backends.choice import Implementation, choose
-from jaxmask._device import device_of
+from jaxmask._backends.choice import Implementation
+from jaxmask._call import Call
 from jaxmask._masks.base import Mask
+from jaxmask._masks.frame import Sizes
 from jaxmask._planning.census import FULL, PARTIAL, count_tiles
 from jaxmask._planning.plan import bind
 from jaxmask._planning.tile_shapes import TileShape, blockwise_tile, hopper_tiles
@@ -23,9 +22,10 @@ from jaxmask._planning.walk import Walk
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` found. Tiles are the forward pass's, for one head and the whole batch.
+    """What `explain` found. Tiles are the forward pass's, for the whole batch.
 
-    The counts are None if the mask holds traced values.
+    They are those of one head, or of all if the kernels walk each differently. The counts are None
+    if the mask holds traced values.
     """
 
     implementation: Implementation
@@ -58,9 +58,7 @@ class Explanation:
         )
 
 
-def explain(
-    query: Any, key: Any, value: Any, mask: Mask | None = None, **options: Any
-) -> Explanation:
+def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) -> Explanation:
     """Says which implementation `attention` would run and why, and how many tiles it would skip.
 
     It takes `attention`'s arguments and raises its errors, but computes no attention, so the
@@ -73,37 +71,29 @@ def explain(
     ('blockwise', True)
     """
     inspect.signature(attention).bind(query, key, value, mask, **options)
-    _call.check_operands(query, key, value)
-    mask = _call.as_mask(mask)
-    *batch_shape, q_len, _, dim = query.shape
-    kv_len, value_dim = value.shape[-3], value.shape[-1]
-    _call.checked_scale(options.get("scale"), dim)
-    _call.checked_softcap(options.get("softcap"))
-    asked = options.get("implementation")
-    choice = choose(asked, device_of(query), _call.dtype_of(query), dim, value_dim)
-    sizes = tuple(batch_shape), q_len, kv_len
-    jax.eval_shape(lambda mask: bind(mask, *sizes), mask)
-
-    batch = math.prod(batch_shape)
+    ignored = "return_lse", "reproducible"  # They change neither the backend nor the tiles.
+    call = Call.check(
+        (query, key, value), mask, **{n: options[n] for n in options.keys() - ignored}
+    )
+    jax.eval_shape(Call.bind, call)
+    sizes, choice = call.sizes, call.choice
     report = functools.partial(Explanation, choice.implementation, choice.reason)
-    if choice.implementation == "reference" or not batch * q_len * kv_len:
-        return report((q_len, kv_len), 0, batch if q_len * kv_len else 0, 0)
-    shape = blockwise_tile(choice.platform, q_len, kv_len)
+    if choice.implementation == "reference":
+        return report(sizes[2:], 0, sizes.batch if sizes.q_len * sizes.kv_len else 0, 0)
+    shape = blockwise_tile(choice.platform, sizes.q_len, sizes.kv_len)
     if choice.implementation == "pallas":
-        shape = hopper_tiles(dim, value_dim).forward
-    if is_traced(mask):
+        shape = hopper_tiles(key.shape[-1], value.shape[-1]).forward
+    if is_traced(call.mask):
         return report(shape[:2], None, None, None)
-    walk = walk_now(mask, *sizes, shape)
-    copies = batch // len(walk.step_counts)
-    full, partial = (copies * count_tiles(walk, kind) for kind in (FULL, PARTIAL))
-    total = batch * walk.row_tiles * tile_count(kv_len, shape.columns)
+    walk = walk_now(call.mask, sizes, shape)
+    batch, heads, row_tiles = walk.step_counts.shape
+    full, partial = (sizes.batch // batch * count_tiles(walk, kind) for kind in (FULL, PARTIAL))
+    total = sizes.batch * heads * row_tiles * tile_count(sizes.kv_len, shape.columns)
     return report(shape[:2], full, partial, total - full - partial)
 
 
-def walk_now(
-    mask: Mask, batch_shape: tuple[int, ...], q_len: int, kv_len: int, shape: TileShape
-) -> Walk:
+def walk_now(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
     """Plans a concrete mask at once, even if the caller is being traced."""
-    plan = jax.jit(lambda mask: bind(mask, batch_shape, q_len, kv_len).walk(shape))
+    plan = jax.jit(lambda mask: bind(mask, *sizes).walk(shape))
     with jax.core.eval_context():
         return plan(mask)

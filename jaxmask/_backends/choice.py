@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmask._backends import blockwise, passes, reference
-from jaxmask._backends.interface import Backend
+from jaxmask._backends.interface import Attend, Score
 from jaxmask._device import Device, is_hopper
 from jaxmask._planning.tile_shapes import HOPPER
+from jaxmask._scores.change import ScoreFunction
 
 Implementation = Literal["pallas", "blockwise", "reference"]
 
@@ -24,34 +25,50 @@ class Choice(NamedTuple):
     platform: str
     is_automatic: bool
 
-    def backend(self) -> Backend:
+    def attend(self, reproducible: bool) -> Attend:
         if self.implementation == "reference":
             return reference.attend
-        chosen = blockwise.passes(self.platform)
-        if self.implementation == "pallas":
-            from jaxmask._backends import hopper  # Imports Mosaic GPU, which older jax lacks.
+        return functools.partial(passes.attend, self._passes(reproducible))
 
-            chosen = hopper.PASSES
-            if self.is_automatic:
-                chosen = passes.on_cuda_else(chosen, blockwise.passes("cpu"))
-        return functools.partial(passes.attend, chosen)
+    def score(self) -> Score:
+        if self.implementation == "reference":
+            return reference.score
+        return functools.partial(passes.score, self._passes(reproducible=False))
+
+    def _passes(self, reproducible: bool) -> passes.Passes:
+        if self.implementation == "blockwise":
+            return blockwise.passes(self.platform)
+        from jaxmask._backends import hopper  # Imports Mosaic GPU, which older jax lacks.
+
+        kernels = hopper.passes(reproducible)
+        return (
+            passes.on_cuda_else(kernels, blockwise.passes("cpu")) if self.is_automatic else kernels
+        )
 
     def warn_if_slow(self) -> None:
-        if self.is_automatic and self.platform == "gpu" and self.implementation != "pallas":
+        if self.is_automatic and self.platform == "gpu" and self.implementation == "blockwise":
             _warn_once(self.reason)
 
 
 def choose(
-    asked: Implementation | None, device: Device, dtype: jnp.dtype, dim: int, value_dim: int
+    asked: Implementation | None,
+    device: Device,
+    dtype: jnp.dtype,
+    dims: tuple[int, int],
+    function: ScoreFunction | None,
 ) -> Choice:
     if asked is not None and asked not in get_args(Implementation):
         raise ValueError(
             f"implementation must be None or one of {get_args(Implementation)}, got {asked!r}."
         )
-    obstacle = _kernel_obstacle(dtype, dim, value_dim)
+    obstacle = _kernel_obstacle(dtype, *dims)
     # Asked for by name, the kernels may be lowered for CUDA on a host that has no GPU.
     if not is_hopper(device) and (asked is None or device.platform != "cpu"):
         obstacle = f"the kernels need a Hopper GPU (H100, H200), got {device.device_kind}"
+    if function is not None and obstacle is None and asked in (None, "pallas"):
+        from jaxmask._backends.hopper.fusing import why_not_fusible
+
+        obstacle = why_not_fusible(function.program)
     if asked == "pallas" and obstacle:
         raise ValueError(f'implementation="pallas" cannot serve this call: {obstacle}.')
     if asked is not None:

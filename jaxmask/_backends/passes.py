@@ -1,24 +1,34 @@
-"""Turns a hand-written forward and backward pass into a backend that JAX can transform."""
+"""Turns a backend's hand-written passes into functions that JAX can transform."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
+from jaxmask._backends import reference
 from jaxmask._backends.interface import (
+    Attend,
     Key,
     Output,
     PerQuery,
     Query,
-    Scoring,
+    Score,
+    Scores,
     Value,
     without_padding,
 )
 from jaxmask._planning.plan import Visibility
+from jaxmask._scores.scoring import Scoring
+
+# One for each of `Change.arrays`, or None where no gradient is wanted.
+ArrayGradients: TypeAlias = tuple[Array | None, ...]
+Gradients: TypeAlias = tuple[Query, Key, Value, ArrayGradients]
 
 
 class Upstream(NamedTuple):
@@ -27,57 +37,89 @@ class Upstream(NamedTuple):
     d_out: Output
     lse: PerQuery  # Zero for a query that sees nothing.
     delta: PerQuery
-
-
-Forward: TypeAlias = Callable[[Query, Key, Value, Visibility, Scoring], tuple[Output, PerQuery]]
-Backward: TypeAlias = Callable[
-    [Query, Key, Value, Visibility, Scoring, Upstream], tuple[Query, Key, Value]
-]
+    wanted: ArrayGradients  # Zeros, in the shapes of the gradients to give.
 
 
 class Passes(NamedTuple):
-    forward: Forward
-    backward: Backward
+    forward: Attend
+    backward: Callable[[Query, Key, Value, Visibility, Scoring, Upstream], Gradients]
+    score: Score
 
 
 def on_cuda_else(cuda: Passes, default: Passes) -> Passes:
     """Leaves the choice to lowering: tracing cannot tell that a `jit` is bound for the CPU."""
 
     def choose(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: lax.platform_dependent(*args, cuda=first, default=second)
+        return lambda *args: lax.platform_dependent(
+            cuda=lambda: first(*args), default=lambda: second(*args)
+        )
 
-    return Passes(choose(cuda.forward, default.forward), choose(cuda.backward, default.backward))
+    return Passes(*map(choose, cuda, default))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend(
     passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
-    return _forward(passes, query, key, value, visibility, scoring)[0]
-
-
-def _forward(
-    passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[tuple[Output, PerQuery], Any]:
     # Padding in queries and keys only reaches scores here, and the mask replaces those.
     value = without_padding(value, visibility.by_key)
-    out, lse = _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)
-    return (out, lse), (query, key, value, visibility, scoring, out, lse)
+    return _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)
 
 
-def _backward(passes: Passes, residuals: Any, cotangents: tuple[Output, PerQuery]) -> Any:
-    query, key, value, visibility, scoring, out, lse = residuals
-    d_out, d_lse = cotangents
-    sees_nothing = lse == -jnp.inf
+def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQuery], Any]:
+    change = primals[-1].change
+    wanted = tuple(x.value if x.perturbed else None for x in (change.arrays if change else ()))
+    args = custom_vjp_primal_tree_values(primals)
+    results = attend.fun(passes, *args)
+    return results, (*args, *results, wanted)
+
+
+def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> Any:
+    query, key, value, visibility, scoring, out, lse, wanted = residuals
+    d_out, d_lse = (
+        jnp.zeros_like(result) if isinstance(given, SymbolicZero) else given
+        for result, given in zip((out, lse), cotangents, strict=True)
+    )
     delta = (out.astype(lse.dtype) * d_out.astype(lse.dtype)).sum(-1) - d_lse
-    upstream = Upstream(d_out, jnp.where(sees_nothing, 0, lse), jnp.where(sees_nothing, 0, delta))
-    query = without_padding(query, visibility.by_query)
-    key = without_padding(key, visibility.by_key)
-    gradients = _vmap_as_batch(passes.backward)(query, key, value, visibility, scoring, upstream)
-    return *gradients, None, None
+    lse, delta = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse, delta))
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, lse.dtype), wanted)
+    dq, dk, dv, d_arrays = _vmap_as_batch(passes.backward)(
+        without_padding(query, visibility.by_query),
+        without_padding(key, visibility.by_key),
+        without_padding(value, visibility.by_key),
+        visibility,
+        scoring,
+        Upstream(d_out, lse, delta, zeros),
+    )
+
+    d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)
+    d_change, d_sinks = scoring.change and scoring.change.with_arrays(d_arrays), None
+    if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
+        d_sinks = -(jnp.exp(scoring.sinks[:, None] - lse) * delta).sum((0, 1))[None]
+    d_scoring = replace(scoring, traced_scale=None, change=d_change, sinks=d_sinks, dropout=None)
+    return dq, dk, dv, None, d_scoring
 
 
-attend.defvjp(_forward, _backward)
+attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def score(
+    passes: Passes, fill: float, query: Query, key: Key, visibility: Visibility, scoring: Scoring
+) -> Scores:
+    return _vmap_as_batch(functools.partial(passes.score, fill))(query, key, visibility, scoring)
+
+
+@score.defjvp
+def _score_jvp(passes: Passes, fill: float, primals: Any, tangents: Any) -> tuple[Scores, Scores]:
+    """The scores' gradient is as dense as they are, so the dense formula serves."""
+    query, key, visibility, scoring = primals
+
+    def dense(query: Query, key: Key) -> Scores:
+        return reference.score(fill, query, key, visibility, scoring)
+
+    scores = score(passes, fill, *primals)
+    return scores, jax.jvp(dense, (query, key), tangents[:2])[1].astype(scores.dtype)
 
 
 def _vmap_as_batch(run_pass: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,8 +144,14 @@ def _vmap_as_batch(run_pass: Callable[..., Any]) -> Callable[..., Any]:
             may_share = isinstance(argument, Visibility | Scoring)
             return jax.tree.map(functools.partial(fold, may_share=may_share), argument, mapped)
 
+        def share_again(gradient: Array, like: Array, mapped: bool) -> Array:
+            return gradient.sum(1, keepdims=True) if like.shape[int(mapped)] == 1 else gradient
+
         results = folded(*map(fold_argument, args, is_mapped))
         results = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
+        if isinstance(args[-1], Upstream):
+            shared = jax.tree.map(share_again, results[3], args[-1].wanted, is_mapped[-1].wanted)
+            results = *results[:3], shared
         return results, jax.tree.map(lambda _: True, results)
 
     return folded

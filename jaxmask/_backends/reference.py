@@ -2,40 +2,58 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float
 
+from jaxmask._arrays import accumulator_dtype
 from jaxmask._backends.interface import (
     Key,
     Output,
     PerQuery,
     Query,
-    Scoring,
+    Scores,
     Value,
-    accumulator_dtype,
     without_padding,
 )
-from jaxmask._masks.base import dense
+from jaxmask._masks.terms import dense
 from jaxmask._planning.plan import Visibility
+from jaxmask._scores.scoring import Scoring
 
 
 def attend(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
-    dtype, group = accumulator_dtype(query.dtype), query.shape[2] // key.shape[2]
+    weights, lse = softmax(score(-jnp.inf, query, key, visibility, scoring), scoring)
+    v = _for_each_head(value, query, visibility).astype(weights.dtype)
+    out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
+    return out.astype(query.dtype), lse.swapaxes(1, 2)
+
+
+def score(fill: float, query: Query, key: Key, visibility: Visibility, scoring: Scoring) -> Scores:
+    dtype = accumulator_dtype(query.dtype)
     q = without_padding(query.astype(dtype), visibility.by_query)
-    k = without_padding(key.astype(dtype), visibility.by_key).repeat(group, axis=2)
-    v = without_padding(value.astype(dtype), visibility.by_key).repeat(group, axis=2)
+    k = _for_each_head(key.astype(dtype), query, visibility)
+    scaled = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest") * scoring.scale(4)
+    return finish(scaled, visibility, scoring, fill)
 
-    scores = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest") * scoring.scale(4)
-    if scoring.softcap is not None:
-        scores = scoring.softcap * jnp.tanh(scores / scoring.softcap)
-    visible = dense(visibility.by_query, visibility.q_len, visibility.kv_len)[:, None]
-    scores = jnp.where(visible, scores, -jnp.inf)
 
-    peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+def finish(scaled: Scores, visibility: Visibility, scoring: Scoring, fill: float) -> Scores:
+    lengths = visibility.q_len, visibility.kv_len
+    i, j = (jnp.arange(length, dtype=jnp.int32) for length in lengths)
+    return scoring.scores(scaled, dense(visibility.by_query, *lengths), i, j, fill)
+
+
+def softmax(scores: Scores, scoring: Scoring) -> tuple[Scores, Float[Array, "batch heads T"]]:
+    """The weights after dropout, and the lse."""
+    sinks = -jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None]
+    peak = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sinks))
     sees_nothing = peak == -jnp.inf
-    exponentials = jnp.exp(scores - jnp.where(sees_nothing, 0, peak))
-    total = jnp.where(sees_nothing, 1, exponentials.sum(-1, keepdims=True))
-
-    out = jnp.einsum("bhts,bshd->bthd", exponentials / total, v, precision="highest")
+    peak = jnp.where(sees_nothing, 0, peak)
+    exponentials = jnp.exp(scores - peak)
+    total = exponentials.sum(-1, keepdims=True) + jnp.exp(sinks - peak)
+    total = jnp.where(sees_nothing, 1, total)
     lse = jnp.where(sees_nothing, -jnp.inf, peak + jnp.log(total))
-    return out.astype(query.dtype), lse[..., 0].swapaxes(1, 2)
+    return scoring.drop(exponentials / total), lse[..., 0]
+
+
+def _for_each_head(x: Key | Value, query: Query, visibility: Visibility) -> Array:
+    return without_padding(x, visibility.by_key).repeat(query.shape[2] // x.shape[2], axis=2)

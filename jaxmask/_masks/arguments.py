@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._arrays import is_traced
-from jaxmask._masks.frame import INT_MAX, INT_MIN
+from jaxmask._masks.frame import INT_MAX, INT_MIN, Sizes
+from jaxmask._pytree import pytree
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
 
@@ -106,19 +108,45 @@ def positions(name: str, values: Any) -> Int32[Array, "*batch tokens"]:
     return clip_to_int32(array)
 
 
-def flags(name: str, values: Any) -> Bool[Array, "..."]:
-    """A bool or 0/1 array of any dtype, as bool. Values are checked unless they are traced."""
+@pytree
+class Soundness:
+    """Whether a traced 0/1 array held nothing else. Tracing cannot raise, so results turn NaN."""
+
+    holds: Bool[Array, ""]
+
+
+@pytree
+class Flags:
+    values: Bool[Array, "..."]
+    soundness: Soundness | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+def flags(name: str, values: Any) -> Flags:
+    """A bool or 0/1 array of any dtype, as bool."""
     array = as_array(name, values)
     if array.dtype == bool:
-        return jnp.asarray(array)
+        return Flags(jnp.asarray(array))
     if not (jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)):
         raise TypeError(f"{name} must be a bool or 0/1 array, got dtype {array.dtype}.")
-    if not is_traced(array):
-        with jax.ensure_compile_time_eval():
-            wrong = (array != 0) & (array != 1)
-            if wrong.any():
-                raise ValueError(
-                    f"{name} must hold only 0 (hidden) and 1 (visible), got {array[wrong][0]}. "
-                    "For an additive mask pass `array == 0`; for document ids use segments()."
-                )
-    return jnp.asarray(array > 0)
+    if is_traced(array):
+        return Flags(jnp.asarray(array == 1), Soundness(jnp.all((array == 0) | (array == 1))))
+    with jax.core.eval_context():
+        wrong = (array != 0) & (array != 1)
+        if wrong.any():
+            raise ValueError(
+                f"{name} must hold only 0 (hidden) and 1 (visible), got {array[wrong][0]}. For an "
+                "additive mask pass `array == 0`, or use `bias=`; for document ids use segments()."
+            )
+        return Flags(jnp.asarray(array == 1))
+
+
+def sizes(own: tuple[int, ...], T: Any, S: Any, batch: Any, heads: Any) -> Sizes:
+    """The sizes that a mask's methods work at: those given, or else its `own` batch and heads."""
+    if batch is not None:
+        batch = tuple(length("batch", n) for n in (batch if isinstance(batch, tuple) else [batch]))
+    heads = own[-1] if heads is None else length("heads", heads)
+    return Sizes(own[:-1] if batch is None else batch, heads, length("T", T), length("S", S))

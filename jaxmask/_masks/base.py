@@ -10,12 +10,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._masks import arguments
+from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.frame import Frame
-from jaxmask._masks.terms import AnyOf, NoneOf, Term, all_of
+from jaxmask._masks.terms import AnyOf, NoneOf, Term, all_of, dense
 from jaxmask._pytree import pytree
 
 if TYPE_CHECKING:
+    from jaxmask._masks.packed import PackedMask
     from jaxmask._planning.plan import Plan
+
+Batch = int | tuple[int, ...]
 
 
 class Mask:
@@ -39,19 +43,30 @@ class Mask:
         """This mask in the language of the planner and the backends."""
         raise NotImplementedError
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        """The batch dims of each array that the mask holds. By default all its dims are."""
-        return (leaf.shape for leaf in jax.tree.leaves(self))
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        """`(*batch, heads)` for each array that the mask holds. By default all dims are batch."""
+        return ((*leaf.shape, 1) for leaf in jax.tree.leaves(self))
 
-    def _batch_shape(self) -> tuple[int, ...]:
-        shapes = list(self._batch_shapes())
+    def _shape(self) -> tuple[int, ...]:
+        shapes = list(self._shapes())
         try:
-            return jnp.broadcast_shapes(*shapes)
+            return jnp.broadcast_shapes((1,), *shapes)
         except ValueError:
             raise ValueError(
-                f"The arrays of {self!r} have the batch shapes {shapes}: expected them to "
-                "broadcast together."
+                f"The arrays of {self!r} have the batch shapes {[s[:-1] for s in shapes]} and the "
+                f"heads {[s[-1] for s in shapes]}: expected them to broadcast together."
             ) from None
+
+    def _soundness(self) -> Soundness | None:
+        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Soundness))
+        checks = [node.holds for node in nodes if isinstance(node, Soundness)]
+        return Soundness(jnp.stack(checks).all()) if checks else None
+
+    def _nan_if_unsound(self, result: Array) -> Array:
+        if (soundness := self._soundness()) is None:
+            return result
+        # A product, unlike a choice, carries the NaN into the gradients too.
+        return result * jnp.where(soundness.holds, 1, jnp.nan).astype(result.dtype)
 
     def __and__(self, other: "Mask") -> "Mask":
         return Both(self, _require_mask("&", other))
@@ -92,36 +107,51 @@ class Mask:
         kv_positions = None if kv is None else arguments.positions("with_positions: kv", kv)
         return Positioned(self, q_positions, kv_positions)
 
-    def to_array(self, T: int, S: int) -> Bool[Array, "*batch 1 T S"]:
-        """The dense mask for `T` queries and `S` keys, with a batch dim of 1 if it has none."""
-        T, S = arguments.length("T", T), arguments.length("S", S)
-        batch_shape = self._batch_shape() or (1,)
-        visible = dense(self._term(Frame.of(batch_shape, T, S, by_key=False)), T, S)
-        if len(visible) == 1:
-            return jnp.broadcast_to(visible, (*batch_shape, 1, T, S))
-        return visible.reshape(*batch_shape, 1, T, S)
+    def to_array(
+        self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
+    ) -> Bool[Array, "*batch heads T S"]:
+        """The dense mask for `T` queries and `S` keys.
+
+        The batch and the heads default to those of the mask's arrays, or to 1. A `from_fn` mask
+        that reads `b` or `h` needs them given.
+        """
+        sizes = arguments.sizes(self._shape(), T, S, batch, heads)
+        return sizes.unflatten(dense(self._term(Frame.of(sizes, by_key=False)), T, S))
 
     def to_bias(
-        self, T: int, S: int, dtype: DTypeLike = jnp.float32
-    ) -> Float[Array, "*batch 1 T S"]:
+        self,
+        T: int,
+        S: int,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        batch: Batch | None = None,
+        heads: int | None = None,
+    ) -> Float[Array, "*batch heads T S"]:
         """The additive mask: 0 where visible, and the dtype's lowest finite value elsewhere."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
-        zero = jnp.zeros((), dtype)
-        return jnp.where(self.to_array(T, S), zero, jnp.finfo(zero.dtype).min)
+        visible, zero = self.to_array(T, S, batch=batch, heads=heads), jnp.zeros((), dtype)
+        return self._nan_if_unsound(jnp.where(visible, zero, jnp.finfo(zero.dtype).min))
 
-    def plan(self, T: int, S: int) -> "Plan":
-        """Does the tile work for `T` queries and `S` keys once, for many layers to share."""
-        # Planning builds on masks; only this shortcut points the other way.
-        from jaxmask._planning.plan import make_plan
+    def pack(
+        self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
+    ) -> "PackedMask":
+        """`to_array` at one bit a pair, made without the dense array."""
+        from jaxmask._masks.packed import pack  # It subclasses Mask.
 
-        return make_plan(self, arguments.length("T", T), arguments.length("S", S))
+        return pack(self, arguments.sizes(self._shape(), T, S, batch, heads))
 
+    def plan(
+        self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
+    ) -> "Plan":
+        """Does the tile work for `T` queries and `S` keys once, for many layers to share.
 
-def dense(term: Term, rows: int, columns: int) -> Bool[Array, "#batch rows columns"]:
-    spread = term.map(rows=lambda x: x[:, :, None], columns=lambda x: x[:, None, :])
-    visible = spread.visible(0, jnp.arange(columns, dtype=jnp.int32))
-    return jnp.broadcast_to(visible, (len(visible), rows, columns))
+        A `from_fn` mask that reads `b` or `h` needs `batch` and `heads` too. Used at other ones,
+        it is still right, but is planned again in every call.
+        """
+        from jaxmask._planning.plan import make_plan  # Planning builds on masks, not the reverse.
+
+        return make_plan(self, arguments.sizes(self._shape(), T, S, batch, heads))
 
 
 def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
@@ -136,7 +166,10 @@ def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
 
 def _require_mask(operator: str, other: Any) -> Mask:
     if not isinstance(other, Mask):
-        raise TypeError(f"Both sides of {operator} must be a Mask, got {type(other).__name__}.")
+        raise TypeError(
+            f"Both sides of {operator} must be a Mask, got {type(other).__name__}. "
+            "Wrap an array in from_array()."
+        )
     return other
 
 
@@ -160,9 +193,9 @@ class _Pair(Mask):
     left: Mask
     right: Mask
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        yield from self.left._batch_shapes()
-        yield from self.right._batch_shapes()
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        yield from self.left._shapes()
+        yield from self.right._shapes()
 
 
 @pytree
@@ -190,8 +223,8 @@ class Inverse(Mask):
     def _term(self, frame: Frame) -> Term:
         return NoneOf((self.mask._term(frame),))
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        return self.mask._batch_shapes()
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        return self.mask._shapes()
 
     def __repr__(self) -> str:
         return f"~{_operand(self.mask, tighter_than=(_Pair,))}"
@@ -213,9 +246,9 @@ class Positioned(Mask):
                 present.append(frame.only(tokens, positions >= 0, padding=True))
         return all_of([self.mask._term(frame), *present])
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        yield from self.mask._batch_shapes()
-        yield from (given.shape[:-1] for given in (self.q, self.kv) if given is not None)
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        yield from self.mask._shapes()
+        yield from ((*given.shape[:-1], 1) for given in (self.q, self.kv) if given is not None)
 
     def __repr__(self) -> str:
         mask = _operand(self.mask, tighter_than=(_Pair, Inverse))

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, Shaped
 
 from jaxmask._masks.terms import Between, Present, Span, Term
 
@@ -17,6 +18,51 @@ def saturating_add(a: Array, b: Array | int) -> Int32[Array, "..."]:
     return jnp.clip(a, INT_MIN - jnp.minimum(b, 0), INT_MAX - jnp.maximum(b, 0)) + b
 
 
+class Sizes(NamedTuple):
+    """The sizes of one call's scores."""
+
+    batch_shape: tuple[int, ...]
+    heads: int
+    q_len: int
+    kv_len: int
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.batch_shape, self.heads, self.q_len, self.kv_len
+
+    def flatten_batch(self, name: str, x: Array, rest: int, shown: tuple[int, ...]) -> Array:
+        """Turns all but the last `rest` dims into one, which has size 1 if all share `x`."""
+        batch, tail = x.shape[:-rest], x.shape[-rest:]
+        if math.prod(batch) == 1:
+            return x.reshape(1, *tail)
+        aligned = zip(reversed(batch), reversed(self.batch_shape), strict=False)
+        if len(batch) > len(self.batch_shape) or any(n not in (1, size) for n, size in aligned):
+            raise ValueError(
+                f"{name} has shape {shown}: expected its batch dims {batch} to broadcast "
+                f"to the batch shape {self.batch_shape}."
+            )
+        return jnp.broadcast_to(x, (*self.batch_shape, *tail)).reshape(self.batch, *tail)
+
+    def unflatten(self, x: Shaped[Array, "#batch #heads m n"]) -> Shaped[Array, "*batch heads m n"]:
+        """Undoes the flattening and the sharing. No batch dims become one of size 1."""
+        full = jnp.broadcast_to(x, (self.batch, self.heads, *x.shape[2:]))
+        return full.reshape(*(self.batch_shape or (1,)), *full.shape[1:])
+
+    def per_pair(self, name: str, x: Array) -> Shaped[Array, "#batch #heads #T #S"]:
+        """Checks that `x` broadcasts to the scores, and flattens its batch dims."""
+        full = x.reshape((1,) * (3 - x.ndim) + x.shape)
+        if any(n not in (1, size) for n, size in zip(full.shape[-3:], self[1:], strict=True)):
+            raise ValueError(
+                f"{name} has shape {x.shape}: expected it to broadcast to (*batch, heads, T, S) = "
+                f"{self.shape}."
+            )
+        return self.flatten_batch(name, full, 3, x.shape)
+
+
 @dataclass(frozen=True, eq=False)
 class Tokens:
     """The queries or the keys. Token `i` has position `i + offset` unless positions are given."""
@@ -24,30 +70,36 @@ class Tokens:
     name: str
     count: int
     offset: int = 0
-    given_positions: Int32[Array, "#batch count"] | None = None
+    given_positions: Int32[Array, "#batch #heads count"] | None = None
 
     @property
-    def indices(self) -> Int32[Array, "1 count"]:
-        return jnp.arange(self.count, dtype=jnp.int32)[None]
+    def indices(self) -> Int32[Array, "1 1 count"]:
+        return jnp.arange(self.count, dtype=jnp.int32)[None, None]
 
     @property
-    def positions(self) -> Int32[Array, "#batch count"]:
+    def positions(self) -> Int32[Array, "#batch #heads count"]:
         return self.indices + self.offset if self.given_positions is None else self.given_positions
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """One call's batch shape, queries and keys, seen by query or, if `by_key`, transposed."""
+    """One call's batch, heads, queries and keys, seen by query or, if `by_key`, transposed."""
 
     batch_shape: tuple[int, ...]
+    heads: int
     queries: Tokens
     keys: Tokens
     by_key: bool
 
     @classmethod
-    def of(cls, batch_shape: tuple[int, ...], q_len: int, kv_len: int, *, by_key: bool) -> "Frame":
+    def of(cls, sizes: Sizes, *, by_key: bool) -> "Frame":
+        batch_shape, heads, q_len, kv_len = sizes
         queries = Tokens("queries", q_len, offset=kv_len - q_len)
-        return cls(batch_shape, queries, Tokens("keys", kv_len), by_key)
+        return cls(batch_shape, heads, queries, Tokens("keys", kv_len), by_key)
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.batch_shape, self.heads, self.queries.count, self.keys.count)
 
     @property
     def rows(self) -> Tokens:
@@ -72,27 +124,14 @@ class Frame:
                 f"{name} has shape {values.shape}, but there are {tokens.count} {tokens.name}: "
                 f"expected (*batch, {tokens.count})."
             )
-        return self._flatten_batch(name, values, values.shape)
+        return self.sizes.flatten_batch(name, values[..., None, :], 2, values.shape)
 
-    def per_sequence(self, name: str, value: Array) -> Int32[Array, "#batch 1"]:
+    def per_sequence(self, name: str, value: Array) -> Int32[Array, "#batch 1 1"]:
         """Checks a scalar or `(*batch,)` array against this call, and flattens its batch dims."""
-        return self._flatten_batch(name, value[..., None], value.shape)
-
-    def _flatten_batch(self, name: str, x: Array, shown: tuple[int, ...]) -> Array:
-        *batch, width = x.shape
-        if math.prod(batch) == 1:
-            return x.reshape(1, width)
-        aligned = zip(reversed(batch), reversed(self.batch_shape), strict=False)
-        if len(batch) > len(self.batch_shape) or any(n not in (1, size) for n, size in aligned):
-            raise ValueError(
-                f"{name} has shape {shown}: expected its batch dims {tuple(batch)} to broadcast "
-                f"to the batch shape {self.batch_shape}."
-            )
-        full = jnp.broadcast_to(x, (*self.batch_shape, width))
-        return full.reshape(math.prod(self.batch_shape), width)
+        return self.sizes.flatten_batch(name, value[..., None, None], 2, value.shape)
 
     def everything(self) -> Span:
-        first = jnp.zeros((1, self.rows.count), jnp.int32)
+        first = jnp.zeros((1, 1, self.rows.count), jnp.int32)
         return Span(first, first + (self.columns.count - 1))
 
     def between(
@@ -115,14 +154,16 @@ class Frame:
         diagonal = rows.offset - columns.offset
         return Span(first, last, band=(diagonal - reach[0], diagonal + reach[1]))
 
-    def only(self, tokens: Tokens, kept: Bool[Array, "#batch count"], *, padding: bool) -> Term:
+    def only(
+        self, tokens: Tokens, kept: Bool[Array, "#batch #heads count"], *, padding: bool
+    ) -> Term:
         """Hides the queries or keys that are not `kept`. `padding` says that they are no tokens."""
         if tokens is not self.rows:
             return Present(kept.astype(jnp.int32))
         last = jnp.where(kept, jnp.int32(self.columns.count - 1), jnp.int32(-1))
         return Span(jnp.zeros_like(last), last, marks_padding=padding)
 
-    def below(self, tokens: Tokens, limit: Int32[Array, "#batch 1"], *, padding: bool) -> Term:
+    def below(self, tokens: Tokens, limit: Int32[Array, "#batch 1 1"], *, padding: bool) -> Term:
         """Hides the queries or keys whose position is not below `limit`."""
         if tokens is self.rows:
             return self.only(tokens, tokens.positions < limit, padding=padding)

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxtyping import Array, Bool
-
 from jaxmask._masks import arguments
-from jaxmask._masks.arguments import Size, Values, size_array
+from jaxmask._masks.arguments import Flags, Size, Values, size_array
 from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame
 from jaxmask._masks.terms import Term, all_of
@@ -32,12 +30,12 @@ def padding(
     if all(given is None for given in (kv_valid, q_valid, q_lengths, kv_lengths)):
         raise ValueError("padding needs one of kv_valid, q_valid, q_lengths and kv_lengths.")
 
-    def valid(name: str, given: Values | None) -> Bool[Array, "*batch tokens"] | None:
+    def valid(name: str, given: Values | None) -> Flags | None:
         if given is None:
             return None
-        array = arguments.flags(f"padding: {name}", given)
-        arguments.require_token_axis(f"padding: {name}", array)
-        return array
+        flags = arguments.flags(f"padding: {name}", given)
+        arguments.require_token_axis(f"padding: {name}", flags.values)
+        return flags
 
     def lengths(name: str, given: Values | None) -> Size | None:
         return None if given is None else arguments.size(f"padding: {name}", given, least=0)
@@ -52,8 +50,8 @@ def padding(
 
 @pytree
 class Padding(Mask):
-    kv_valid: Bool[Array, "*batch S"] | None
-    q_valid: Bool[Array, "*batch T"] | None
+    kv_valid: Flags | None
+    q_valid: Flags | None
     q_lengths: Size | None
     kv_lengths: Size | None
 
@@ -65,16 +63,19 @@ class Padding(Mask):
             ("kv", frame.keys, self.kv_valid, self.kv_lengths),
         ):
             if valid is not None:
-                kept = frame.per_token(f"padding: {side}_valid", valid, tokens)
+                kept = frame.per_token(f"padding: {side}_valid", valid.values, tokens)
                 terms.append(frame.only(tokens, kept, padding=True))
             if lengths is not None:
                 limit = frame.per_sequence(f"padding: {side}_lengths", size_array(lengths))
                 terms.append(frame.below(tokens, limit, padding=True))
         return all_of(terms)
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        yield from (v.shape[:-1] for v in (self.kv_valid, self.q_valid) if v is not None)
-        yield from (size_array(n).shape for n in (self.q_lengths, self.kv_lengths) if n is not None)
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        for valid, lengths in ((self.q_valid, self.q_lengths), (self.kv_valid, self.kv_lengths)):
+            if valid is not None:
+                yield *valid.shape[:-1], 1
+            if lengths is not None:
+                yield *size_array(lengths).shape, 1
 
     def __repr__(self) -> str:
         return call_repr("padding", **vars(self))

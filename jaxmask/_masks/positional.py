@@ -111,7 +111,7 @@ class SlidingWindow(Mask):
         if isinstance(self.size, Fixed):
             return term
         # A traced size of 0 makes `left` -1, and must not open the window.
-        nonzero = jnp.broadcast_to(size != 0, (len(size), frame.rows.count))
+        nonzero = jnp.broadcast_to(size != 0, (len(size), 1, frame.rows.count))
         return all_of([term, frame.only(frame.rows, nonzero, padding=False)])
 
     def __repr__(self) -> str:

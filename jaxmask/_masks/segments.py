@@ -68,7 +68,7 @@ class Segments(Mask):
         if self.pad_id is not None:
             # A real row never equals a padding column, so hiding the padding rows is enough.
             differs = [word != pad for word, pad in zip(rows, self.pad_id, strict=True)]
-            real: Bool[Array, "#batch rows"] = jnp.stack(differs).any(0)
+            real: Bool[Array, "#batch 1 rows"] = jnp.stack(differs).any(0)
             terms.append(frame.only(frame.rows, real, padding=True))
         return all_of(terms)
 
@@ -81,8 +81,8 @@ class Segments(Mask):
             name, words = "kv_ids", self.kv_ids
         return tuple(frame.per_token(f"segments: {name}", word, tokens) for word in words)
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        return (ids[0].shape[:-1] for ids in (self.q_ids, self.kv_ids) if ids is not None)
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        return ((*ids[0].shape[:-1], 1) for ids in (self.q_ids, self.kv_ids) if ids is not None)
 
     def __repr__(self) -> str:
         kv_ids, pad_id = (words and words[0] for words in (self.kv_ids, self.pad_id))

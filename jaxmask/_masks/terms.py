@@ -1,36 +1,43 @@
 """Terms: the small language that every mask is translated to once its lengths are known.
 
-A term describes a matrix of rows and columns by arrays that are linear in the tokens. Rows are
+A term describes a matrix of rows and columns by arrays that, except for `Bits`, are linear in
+the tokens. Rows are
 queries and columns keys, or the reverse for a kernel that walks key by key. The planner and the
 backends know these few classes and nothing of particular masks.
 
-Every array has a leading batch dim, of size 1 where the whole batch shares it.
+Every array leads with a batch and a head dim, each of size 1 where all share the array.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._masks import bits
+from jaxmask._masks.bits import Words
 from jaxmask._pytree import pytree, static
 
 Transform = Callable[[Any], Any]
 
 
-def _unchanged(x: Any) -> Any:
-    return x
-
-
 class Term:
     """Says which pairs of a row and a column are visible."""
 
-    def map(self, *, rows: Transform = _unchanged, columns: Transform = _unchanged) -> Self:
-        """The same term with its per-row and per-column arrays transformed."""
-        raise NotImplementedError
+    # For each field that holds an array: whether it runs along the rows, the columns or both.
+    _axes: ClassVar[dict[str, str]] = {}
+
+    def map(self, **transforms: Transform) -> Self:
+        """The same term with its arrays transformed, by kind: `rows=`, `columns=` and `bits=`."""
+        changed = {
+            name: transforms[axis](getattr(self, name))
+            for name, axis in self._axes.items()
+            if axis in transforms
+        }
+        return replace(self, **changed)  # pyright: ignore[reportArgumentType]
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         """Evaluates a term whose arrays were mapped to shapes that broadcast as a tile.
@@ -45,15 +52,13 @@ class Term:
 class Span(Term):
     """Each row sees the columns from `first` to `last`, and none if `last < first`."""
 
-    first: Int32[Array, "#batch rows"]
-    last: Int32[Array, "#batch rows"]
+    _axes: ClassVar = {"first": "rows", "last": "rows"}
+    first: Int32[Array, "#batch #heads rows"]
+    last: Int32[Array, "#batch #heads rows"]
     # Bounds on `column - row`, where known at trace time. They keep planning linear.
     band: tuple[float, float] = static(default=(-float("inf"), float("inf")))
     # Whether an empty row is padding, whose query, key or value may hold anything.
     marks_padding: bool = static(default=False)
-
-    def map(self, *, rows: Transform = _unchanged, columns: Transform = _unchanged) -> Self:
-        return replace(self, first=rows(self.first), last=rows(self.last))
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return (offset >= self.first - origin) & (offset <= self.last - origin)
@@ -71,12 +76,10 @@ class Span(Term):
 class Between(Term):
     """Each row sees the columns whose value is from `low` to `high`. `low` is never negative."""
 
-    low: Int32[Array, "#batch rows"]
-    high: Int32[Array, "#batch rows"]
-    values: Int32[Array, "#batch columns"]
-
-    def map(self, *, rows: Transform = _unchanged, columns: Transform = _unchanged) -> Self:
-        return replace(self, low=rows(self.low), high=rows(self.high), values=columns(self.values))
+    _axes: ClassVar = {"low": "rows", "high": "rows", "values": "columns"}
+    low: Int32[Array, "#batch #heads rows"]
+    high: Int32[Array, "#batch #heads rows"]
+    values: Int32[Array, "#batch #heads columns"]
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return (self.values >= self.low) & (self.values <= self.high)
@@ -86,11 +89,9 @@ class Between(Term):
 class Equal(Term):
     """Each row sees the columns that have its id."""
 
-    row_ids: Int32[Array, "#batch rows"]
-    column_ids: Int32[Array, "#batch columns"]
-
-    def map(self, *, rows: Transform = _unchanged, columns: Transform = _unchanged) -> Self:
-        return replace(self, row_ids=rows(self.row_ids), column_ids=columns(self.column_ids))
+    _axes: ClassVar = {"row_ids": "rows", "column_ids": "columns"}
+    row_ids: Int32[Array, "#batch #heads rows"]
+    column_ids: Int32[Array, "#batch #heads columns"]
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return self.row_ids == self.column_ids
@@ -100,21 +101,30 @@ class Equal(Term):
 class Present(Term):
     """Every row sees the columns whose flag is not zero."""
 
-    flags: Int32[Array, "#batch columns"]
-
-    def map(self, *, rows: Transform = _unchanged, columns: Transform = _unchanged) -> Self:
-        return replace(self, flags=columns(self.flags))
+    _axes: ClassVar = {"flags": "columns"}
+    flags: Int32[Array, "#batch #heads columns"]
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return self.flags != 0
 
 
 @pytree
+class Bits(Term):
+    """One bit for each pair. It is evaluated once `words` are mapped to a tile of bools."""
+
+    _axes: ClassVar = {"words": "bits"}
+    words: Words
+
+    def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
+        return self.words
+
+
+@pytree
 class _Combination(Term):
     terms: tuple[Term, ...]
 
-    def map(self, *, rows: Transform = _unchanged, columns: Transform = _unchanged) -> Self:
-        return replace(self, terms=tuple(t.map(rows=rows, columns=columns) for t in self.terms))
+    def map(self, **transforms: Transform) -> Self:
+        return replace(self, terms=tuple(term.map(**transforms) for term in self.terms))
 
 
 @pytree
@@ -154,7 +164,7 @@ def all_of(terms: Iterable[Term]) -> Term:
     return merged[0] if len(merged) == 1 else AllOf(tuple(merged))
 
 
-def real_rows(term: Term) -> Bool[Array, "#batch rows"] | None:
+def real_rows(term: Term) -> Bool[Array, "#batch #heads rows"] | None:
     """False for the rows that `term` marks as padding, or None if it marks none."""
     if isinstance(term, Span) and term.marks_padding:
         return term.first <= term.last
@@ -165,3 +175,30 @@ def real_rows(term: Term) -> Bool[Array, "#batch rows"] | None:
         if len(marked) == len(term.terms):
             return functools.reduce(operator.or_, marked)
     return None
+
+
+def has_bits(term: Term) -> bool:
+    return any(map(has_bits, term.terms)) if isinstance(term, _Combination) else type(term) is Bits
+
+
+def dense(term: Term, rows: int, columns: int) -> Bool[Array, "#batch #heads rows columns"]:
+    spread = term.map(
+        rows=lambda x: x[..., None],
+        columns=lambda x: x[..., None, :],
+        bits=lambda words: bits.unpack(words, columns),
+    )
+    visible = spread.visible(0, jnp.arange(columns, dtype=jnp.int32))
+    return jnp.broadcast_to(visible, (*visible.shape[:2], rows, columns))
+
+
+def packed(term: Term, rows: int, columns: int) -> Words:
+    def visible_at(column: Array) -> Array:
+        spread = term.map(
+            rows=lambda x: x[..., None, :],
+            columns=lambda x: x[..., column, None],
+            bits=lambda words: bits.read(words, column),
+        )
+        visible = spread.visible(0, column[:, None])
+        return jnp.broadcast_to(visible, (*visible.shape[:2], len(column), rows))
+
+    return term.words if isinstance(term, Bits) else bits.pack(visible_at, columns)

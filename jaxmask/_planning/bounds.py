@@ -11,14 +11,16 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._masks.bits import WORD, Words
 from jaxmask._masks.frame import INT_MAX, INT_MIN
-from jaxmask._masks.terms import AllOf, AnyOf, Between, Equal, NoneOf, Present, Span, Term
+from jaxmask._masks.terms import AllOf, AnyOf, Between, Bits, Equal, NoneOf, Present, Span, Term
 from jaxmask._planning.tile_shapes import TileShape
+from jaxmask.tiling import Layout
 
 
 class Bounds(NamedTuple):
-    some: Bool[Array, "#batch candidates"]
-    every: Bool[Array, "#batch candidates"]
+    some: Bool[Array, "#batch #heads candidates"]
+    every: Bool[Array, "#batch #heads candidates"]
 
     def both(self, other: "Bounds") -> "Bounds":
         return Bounds(self.some & other.some, self.every & other.every)
@@ -34,11 +36,11 @@ class Bounds(NamedTuple):
 Bounder: TypeAlias = Callable[[Int32[Array, ""], Int32[Array, "candidates"]], Bounds]
 
 
-RowFlags: TypeAlias = Bool[Array, "#batch rows"]
+RowFlags: TypeAlias = Bool[Array, "#batch #heads rows"]
 
 
 def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
-    """Summarises `term`, whose arrays fill whole tiles, in time and memory linear in the tokens.
+    """Summarises `term`, whose arrays fill whole tiles, in time and memory linear in their size.
 
     `some` ignores the rows that are not `relevant`, because something else hides them.
     """
@@ -52,7 +54,9 @@ def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
         case Present():
             flags = _tiled(term.flags, shape.columns) != 0
             some, every = flags.any(-1), flags.all(-1)
-            return lambda row, columns: Bounds(some[:, columns], every[:, columns])
+            return lambda row, columns: Bounds(some[..., columns], every[..., columns])
+        case Bits():
+            return _bits(term.words, shape)
         case AllOf() | AnyOf():
             parts = [bounder(part, shape, relevant) for part in term.terms]
             join = Bounds.both if isinstance(term, AllOf) else Bounds.either
@@ -63,8 +67,10 @@ def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
     raise TypeError(f"Cannot plan a {type(term).__name__}.")
 
 
-def _tiled(x: Int32[Array, "#batch tokens"], tile: int) -> Int32[Array, "#batch tiles tile"]:
-    return x.reshape(len(x), -1, tile)
+def _tiled(
+    x: Int32[Array, "#batch #heads tokens"], tile: int
+) -> Int32[Array, "#batch #heads tiles tile"]:
+    return x.reshape(*x.shape[:-1], -1, tile)
 
 
 def _intervals(
@@ -77,7 +83,7 @@ def _intervals(
     core = low.max(-1), high.min(-1)
 
     def compare(row: Array, least: Array, greatest: Array) -> Bounds:
-        hull_low, hull_high, core_low, core_high = (x[:, row, None] for x in (*hull, *core))
+        hull_low, hull_high, core_low, core_high = (x[..., row, None] for x in (*hull, *core))
         some = (hull_low <= greatest) & (least <= hull_high)
         return Bounds(some, (core_low <= least) & (greatest <= core_high))
 
@@ -85,8 +91,21 @@ def _intervals(
 
 
 def _span(first: Array, last: Array, shape: TileShape, relevant: RowFlags) -> Bounder:
-    compare, width = _intervals(first, last, shape.rows, relevant), shape.columns
-    return lambda row, columns: compare(row, columns * width, columns * width + (width - 1))
+    compare = _intervals(first, last, shape.rows, relevant)
+
+    def bound(row: Array, columns: Array) -> Bounds:
+        tile = Layout((INT_MAX,)).tile((shape.columns,), (columns,))
+        return compare(row, jnp.asarray(tile(0)), jnp.asarray(tile(tile.size - 1)))
+
+    return bound
+
+
+def _bits(words: Words, shape: TileShape) -> Bounder:
+    """Exact: the bounds of bits are never merely safe."""
+    tiles = _tiled(words, shape.rows)
+    tiles = tiles.reshape(*tiles.shape[:2], -1, shape.columns // WORD, *tiles.shape[3:])
+    some, every = (tiles != 0).any((3, 5)), (tiles == -1).all((3, 5))
+    return lambda row, columns: Bounds(some[..., row][..., columns], every[..., row][..., columns])
 
 
 def _between(term: Between, shape: TileShape, relevant: RowFlags) -> Bounder:
@@ -97,8 +116,8 @@ def _between(term: Between, shape: TileShape, relevant: RowFlags) -> Bounder:
     complete = present.all(-1)
 
     def bound(row: Array, columns: Array) -> Bounds:
-        some, every = compare(row, least[:, columns], greatest[:, columns])
-        return Bounds(some, every & complete[:, columns])
+        some, every = compare(row, least[..., columns], greatest[..., columns])
+        return Bounds(some, every & complete[..., columns])
 
     return bound
 
@@ -111,19 +130,20 @@ def _equal(term: Equal, shape: TileShape, relevant: RowFlags) -> Bounder:
     nearby = _span(*_occurrences(term.row_ids, term.column_ids), shape, relevant)
 
     def bound(row: Array, columns: Array) -> Bounds:
-        some, every = compare(row, least[:, columns], greatest[:, columns])
+        some, every = compare(row, least[..., columns], greatest[..., columns])
         return Bounds(some & nearby(row, columns).some, every)
 
     return bound
 
 
 def _occurrences(
-    row_ids: Int32[Array, "#batch rows"], column_ids: Int32[Array, "#batch columns"]
-) -> tuple[Int32[Array, "#batch rows"], Int32[Array, "#batch rows"]]:
+    row_ids: Int32[Array, "#batch #heads rows"], column_ids: Int32[Array, "#batch #heads columns"]
+) -> tuple[Int32[Array, "#batch #heads rows"], Int32[Array, "#batch #heads rows"]]:
     """For each row, a first and a last column between which all columns of its id lie.
 
     A hash table is cheaper than a sort, and a collision only widens the range.
     """
+    row_ids, column_ids = row_ids[:, 0], column_ids[:, 0]  # All heads share their ids.
     batch, columns = column_ids.shape
     slots = 2 * columns + 1
     index = jnp.arange(columns, dtype=jnp.int32)
@@ -135,4 +155,4 @@ def _occurrences(
     table = jnp.full((batch, slots, 2), columns, jnp.int32)
     table = table.at[sequence, slot].min(jnp.stack([index, -index], -1), mode="drop")
     found = table[sequence, row_ids % slots]
-    return found[..., 0], -found[..., 1]
+    return found[:, None, :, 0], -found[:, None, :, 1]

@@ -1,7 +1,6 @@
 """A mask bound to one call's sizes, with whatever tile work was done ahead."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import jax
 
 from jaxmask._device import default_device
 from jaxmask._masks.base import Mask
-from jaxmask._masks.frame import Frame
+from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.terms import Term
 from jaxmask._planning.tile_shapes import TileShape, shapes_for
 from jaxmask._planning.walk import Walk, make_walk
@@ -48,8 +47,8 @@ class Plan(Mask):
         self._require_lengths(frame.queries.count, frame.keys.count)
         return self._mask._term(frame)
 
-    def _batch_shapes(self) -> Iterator[tuple[int, ...]]:
-        return self._mask._batch_shapes()
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        return self._mask._shapes()
 
     def _require_lengths(self, q_len: int, kv_len: int) -> None:
         planned = self._visibility
@@ -63,28 +62,35 @@ class Plan(Mask):
         return f"({self._mask!r}).plan({self._visibility.q_len}, {self._visibility.kv_len})"
 
 
-def bind(mask: Mask, batch_shape: tuple[int, ...], q_len: int, kv_len: int) -> Visibility:
+def bind(
+    mask: Mask, batch_shape: tuple[int, ...], heads: int, q_len: int, kv_len: int
+) -> Visibility:
     """Checks `mask` against a call's sizes and translates it, reusing a plan's work if it can."""
+    sizes = Sizes(batch_shape, heads, q_len, kv_len)
+
+    def translate() -> tuple[Term, Term]:
+        return mask._term(Frame.of(sizes, by_key=False)), mask._term(Frame.of(sizes, by_key=True))
+
     if isinstance(mask, Plan):
-        mask._require_lengths(q_len, kv_len)
-        if mask._batch_shape() == batch_shape or math.prod(mask._batch_shape()) == 1:
-            return mask._visibility
-    by_query, by_key = (
-        mask._term(Frame.of(batch_shape, q_len, kv_len, by_key=by_key)) for by_key in (False, True)
-    )
-    return Visibility(by_query, by_key, {}, q_len, kv_len)
+        planned = mask._visibility
+        needed, ready = jax.eval_shape(translate), (planned.by_query, planned.by_key)
+        if all(
+            a.shape == b.shape for a, b in zip(*map(jax.tree.leaves, (needed, ready)), strict=True)
+        ):
+            return planned
+    return Visibility(*translate(), {}, q_len, kv_len)
 
 
-def make_plan(mask: Mask, q_len: int, kv_len: int) -> Plan:
+def make_plan(mask: Mask, sizes: Sizes) -> Plan:
     if isinstance(mask, Plan):
-        mask._require_lengths(q_len, kv_len)
-        return mask
-    return Plan(mask, _plan_ahead(mask, q_len, kv_len, default_device().platform))
+        mask._require_lengths(sizes.q_len, sizes.kv_len)
+        mask = mask._mask
+    return Plan(mask, _plan_ahead(mask, sizes, default_device().platform))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _plan_ahead(mask: Mask, q_len: int, kv_len: int, platform: str) -> Visibility:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _plan_ahead(mask: Mask, sizes: Sizes, platform: str) -> Visibility:
     # The head dim is not known yet, so every shape is planned; `jit` drops the unused ones.
-    visibility = bind(mask, mask._batch_shape(), q_len, kv_len)
-    shapes = shapes_for(platform, q_len, kv_len) if q_len and kv_len else ()
+    visibility = bind(mask, *sizes)
+    shapes = shapes_for(platform, sizes.q_len, sizes.kv_len) if 0 not in sizes.shape else ()
     return replace(visibility, walks={shape: visibility.walk(shape) for shape in shapes})

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from jaxmask._arrays import round_up, tile_count
+from jaxmask._masks.bits import WORD
 
 
 class TileShape(NamedTuple):
@@ -11,11 +12,16 @@ class TileShape(NamedTuple):
     rows: int
     columns: int
     by_key: bool = False
+    per_head: bool = True  # Otherwise all heads go together, through every tile that one needs.
 
 
 class HopperTiles(NamedTuple):
     forward: TileShape
     backward: TileShape
+
+
+# For dQ on its own: its 256 columns at most, the scores and their gradient take 192 registers.
+HOPPER_QUERY_GRADIENT = TileShape(128, 64)
 
 
 # By the larger of the two head dims. A warpgroup computes 64 rows in at most 240 registers.
@@ -40,9 +46,9 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
     most = 256 if platform == "cpu" else 1024
 
     def even_share(length: int) -> int:
-        return max(1, min(length, round_up(tile_count(length, tile_count(length, most) or 1), 8)))
+        return tile_count(length, tile_count(length, most) or 1) or 1
 
-    return TileShape(even_share(q_len), even_share(kv_len))
+    return TileShape(even_share(q_len), round_up(even_share(kv_len), WORD), per_head=False)
 
 
 def shapes_for(platform: str, q_len: int, kv_len: int) -> set[TileShape]:

@@ -7,22 +7,25 @@ size is linear in the tokens.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from jaxmask._arrays import pad_axis, tile_count
+from jaxmask._arrays import Where, pad_axis, shared_index, tile_count
+from jaxmask._masks.bits import WORD
 from jaxmask._masks.frame import INT_MAX
-from jaxmask._masks.terms import AllOf, Span, Term, all_of, conjuncts
+from jaxmask._masks.terms import AllOf, Span, Term, all_of, conjuncts, has_bits
 from jaxmask._planning.bounds import Bounder, bounder
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._pytree import pytree, static
+from jaxmask.tiling import Layout
 
 CLAUSE_BITS = 3
 ALL_CLAUSES = (1 << CLAUSE_BITS) - 1
 # A row tile with more runs than this ends in one run that covers the rest and checks everything.
+# Bits outweigh their runs by far, so they have no limit.
 MAX_RUNS = 64
 # How many tile pairs are classified at a time, which bounds the planner's memory.
 _CHUNK = 1 << 22
@@ -37,11 +40,6 @@ def must_check(ticket: Array, clause: int | None = None) -> Array:
     return (ticket & (ALL_CLAUSES if clause is None else 1 << clause)) != 0
 
 
-def of_sequence(x: Any, sequence: Array | int) -> Array | int:
-    """The index into the batch dim of `x`, which has size 1 if all sequences share it."""
-    return 0 if x.shape[0] == 1 else sequence
-
-
 class Cursor(NamedTuple):
     run: Int32[Array, ""]
     ticket: Int32[Array, ""]
@@ -52,29 +50,28 @@ class Walk:
     """Inside a kernel the arrays are references to them; the methods serve both."""
 
     clauses: tuple[Term, ...]  # Padded to whole tiles. The first is a Span and hides the padding.
-    run_tickets: Int32[Array, "#batch row_tiles runs"]  # The ticket of each run's first tile.
-    run_stops: Int32[Array, "#batch row_tiles runs"]  # The column tile after each run's last.
-    step_counts: Int32[Array, "#batch row_tiles"]
+    run_tickets: Int32[Array, "#batch #heads row_tiles runs"]  # Of each run's first tile.
+    run_stops: Int32[Array, "#batch #heads row_tiles runs"]  # The tile after each run's last.
+    step_counts: Int32[Array, "#batch #heads row_tiles"]
     shape: TileShape = static()
 
     @property
     def row_tiles(self) -> int:
-        return self.step_counts.shape[1]
+        return self.step_counts.shape[2]
 
-    def steps(self, sequence: Array | int, row_tile: Array) -> Int32[Array, ""]:
-        return self.step_counts[of_sequence(self.step_counts, sequence), row_tile]
+    def steps(self, where: Where, row_tile: Array) -> Int32[Array, ""]:
+        return self.step_counts[*shared_index(self.step_counts, where), row_tile]
 
-    def start(self, sequence: Array | int, row_tile: Array) -> Cursor:
-        sequence = of_sequence(self.run_tickets, sequence)
-        return Cursor(jnp.int32(0), self.run_tickets[sequence, row_tile, 0])
+    def start(self, where: Where, row_tile: Array) -> Cursor:
+        runs = *shared_index(self.run_tickets, where), row_tile
+        return Cursor(jnp.int32(0), self.run_tickets[*runs, 0])
 
-    def advance(self, sequence: Array | int, row_tile: Array, cursor: Cursor) -> Cursor:
-        sequence = of_sequence(self.run_tickets, sequence)
+    def advance(self, where: Where, row_tile: Array, cursor: Cursor) -> Cursor:
+        runs = *shared_index(self.run_tickets, where), row_tile
         following = cursor.ticket + (1 << CLAUSE_BITS)
-        run_ends = column_tile(following) == self.run_stops[sequence, row_tile, cursor.run]
-        run = jnp.minimum(cursor.run + run_ends.astype(jnp.int32), self.run_stops.shape[2] - 1)
-        ticket = jnp.where(run_ends, self.run_tickets[sequence, row_tile, run], following)
-        return Cursor(run, ticket)
+        run_ends = column_tile(following) == self.run_stops[*runs, cursor.run]
+        run = jnp.minimum(cursor.run + run_ends.astype(jnp.int32), self.run_stops.shape[3] - 1)
+        return Cursor(run, jnp.where(run_ends, self.run_tickets[*runs, run], following))
 
 
 def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
@@ -91,12 +88,15 @@ def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
     candidates = min(column_tiles, math.ceil(band_width / shape.columns) + 1)
 
     def plan_row(row: Array) -> tuple[Array, Array, Array]:
-        first = jnp.clip((row * shape.rows + lowest) // shape.columns, 0, column_tiles - candidates)
-        return _runs(bounders, row, first + jnp.arange(candidates, dtype=jnp.int32))
+        first_row = Layout((rows,)).tile((shape.rows,), (row,)).offset
+        first = jnp.clip((first_row + lowest) // shape.columns, 0, column_tiles - candidates)
+        tiles = first + jnp.arange(candidates, dtype=jnp.int32)
+        kinds = _kinds(bounders, row, tiles, per_head=shape.per_head)
+        return _runs(kinds, tiles, candidates if has_bits(term) else MAX_RUNS)
 
     chunk = min(row_tiles, max(1, _CHUNK // candidates))
     planned = lax.map(plan_row, jnp.arange(row_tiles, dtype=jnp.int32), batch_size=chunk)
-    tickets, stops, counts = (x.swapaxes(0, 1) for x in planned)
+    tickets, stops, counts = (jnp.moveaxis(x, 0, 2) for x in planned)
     return Walk(clauses, tickets, stops, counts, shape)
 
 
@@ -105,10 +105,11 @@ def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Ter
     padded_columns = tile_count(columns, shape.columns) * shape.columns
     # Repeating the last value leaves each tile's least and greatest as they are.
     padded = term.map(
-        rows=lambda x: pad_axis(x, 1, padded_rows, "edge"),
-        columns=lambda x: pad_axis(x, 1, padded_columns, "edge"),
+        rows=lambda x: pad_axis(x, 2, padded_rows, "edge"),
+        columns=lambda x: pad_axis(x, 2, padded_columns, "edge"),
+        bits=lambda x: pad_axis(pad_axis(x, 3, padded_rows, "edge"), 2, padded_columns // WORD),
     )
-    is_real = jnp.arange(padded_rows, dtype=jnp.int32)[None] < rows
+    is_real = jnp.arange(padded_rows, dtype=jnp.int32)[None, None] < rows
     last = jnp.where(is_real, jnp.int32(columns - 1), jnp.int32(-1))
     clauses = conjuncts(all_of([Span(jnp.zeros_like(last), last), padded]))
     if len(clauses) <= CLAUSE_BITS:
@@ -116,27 +117,34 @@ def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Ter
     return (*clauses[: CLAUSE_BITS - 1], AllOf(clauses[CLAUSE_BITS - 1 :]))
 
 
-def _runs(
-    bounders: list[Bounder], row: Int32[Array, ""], tiles: Int32[Array, "candidates"]
-) -> tuple[Int32[Array, "#batch runs"], Int32[Array, "#batch runs"], Int32[Array, "#batch"]]:
-    """One row tile's run tickets, run stops and number of steps."""
+def _kinds(
+    bounders: list[Bounder], row: Array, tiles: Int32[Array, "candidates"], *, per_head: bool
+) -> Int32[Array, "#batch #heads candidates"]:
+    """For each tile the bits of the clauses to check, or -1 if it can be skipped."""
     live, checks = jnp.bool_(True), jnp.int32(0)
     for clause, bound in enumerate(bounders):
         some, every = bound(row, tiles)
+        every = every if per_head else every.all(1, keepdims=True)
         live, checks = live & some, checks | ((~every).astype(jnp.int32) << clause)
+    return jnp.where(live if per_head else live.any(1, keepdims=True), checks, -1)
 
-    kinds = jnp.where(live, checks, -1)
-    beside = jnp.pad(kinds, ((0, 0), (1, 1)), constant_values=-1)
-    starts = jnp.where(live & (kinds != beside[:, :-2]), (tiles << CLAUSE_BITS) | checks, INT_MAX)
-    ends = jnp.where(live & (kinds != beside[:, 2:]), tiles + 1, INT_MAX)
+
+def _runs(
+    kinds: Int32[Array, "*lead candidates"], tiles: Int32[Array, "candidates"], most: int
+) -> tuple[Int32[Array, "*lead runs"], Int32[Array, "*lead runs"], Int32[Array, "*lead"]]:
+    """One row tile's run tickets, run stops and number of steps."""
+    live = kinds >= 0
+    beside = jnp.pad(kinds, ((0, 0), (0, 0), (1, 1)), constant_values=-1)
+    starts = jnp.where(live & (kinds != beside[..., :-2]), (tiles << CLAUSE_BITS) | kinds, INT_MAX)
+    ends = jnp.where(live & (kinds != beside[..., 2:]), tiles + 1, INT_MAX)
     # Sorting moves the marks to the front, in order.
     tickets, stops = lax.sort(jnp.stack([starts, ends]), is_stable=False)
 
-    if len(tiles) > MAX_RUNS:
-        overflows = (tickets[:, MAX_RUNS, None] != INT_MAX) & (jnp.arange(MAX_RUNS) == MAX_RUNS - 1)
+    if len(tiles) > most:
+        overflows = (tickets[..., most, None] != INT_MAX) & (jnp.arange(most) == most - 1)
         end = jnp.where(live, tiles + 1, 0).max(-1, keepdims=True)
-        tickets = jnp.where(overflows, tickets[:, :MAX_RUNS] | ALL_CLAUSES, tickets[:, :MAX_RUNS])
-        stops = jnp.where(overflows, end, stops[:, :MAX_RUNS])
+        tickets = jnp.where(overflows, tickets[..., :most] | ALL_CLAUSES, tickets[..., :most])
+        stops = jnp.where(overflows, end, stops[..., :most])
     used = stops != INT_MAX
     tickets, stops = jnp.where(used, tickets, 0), jnp.where(used, stops, 0)
     return tickets, stops, (stops - column_tile(tickets)).sum(-1, dtype=jnp.int32)

@@ -1,6 +1,6 @@
 """Runs the real kernels on a CPU, in Pallas's interpreter, which raises on any race that it sees.
 
-The interpreter lacks three instructions and reports one race that is none; mending that takes
+The interpreter lacks a few instructions and reports one race that is none; mending that takes
 JAX's private modules.
 """
 
@@ -24,7 +24,11 @@ def _copy_or_add(source, destination, reduction_op=None):
         _copy(source, destination)
     else:
         assert reduction_op == "add"
-        destination[...] += source[...]
+        _add(destination, source[...])
+
+
+def _add(destination, value):
+    destination[...] += value
 
 
 def _store_accumulator(accumulator, value):
@@ -53,6 +57,7 @@ def interpreted():
     gpu_callbacks.reset_gpu_interpret_mode_state()  # An earlier failure would linger.
     with (
         mock.patch.object(plgpu, "copy_smem_to_gmem", _copy_or_add),
+        mock.patch.object(plgpu, "atomic_add", _add),
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _except_in_registers("check_read"),
         _except_in_registers("check_write"),

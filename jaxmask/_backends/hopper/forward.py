@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._arrays import round_up
+from jaxmask._arrays import round_up, shared_index
 from jaxmask._backends.hopper import work_order
 from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
 from jaxmask._backends.hopper.fragments import (
@@ -23,14 +23,17 @@ from jaxmask._backends.hopper.fragments import (
     opaque_zero,
     transposed,
 )
+from jaxmask._backends.hopper.key_stream import stream_keys
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise, tileable
-from jaxmask._backends.hopper.softmax import OnlineSoftmax, Scorer
-from jaxmask._backends.hopper.tile_mask import TileMask
+from jaxmask._backends.hopper.scorer import Scorer
+from jaxmask._backends.hopper.softmax import OnlineSoftmax
+from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_rows
 from jaxmask._backends.hopper.work_order import Item, WorkOrder
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Scoring, Value
+from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import hopper_tiles
-from jaxmask._planning.walk import Cursor, Walk, column_tile
+from jaxmask._planning.walk import Walk, column_tile
+from jaxmask._scores.scoring import Scoring
 
 _STAGES = 2
 
@@ -50,7 +53,7 @@ def forward(
     batch, q_len, heads, _ = query.shape
     dim, value_dim, dtype = round_up(key.shape[3], 64), round_up(value.shape[3], 64), query.dtype
     walk = visibility.walk(hopper_tiles(dim, value_dim).forward)
-    rows, columns, _ = walk.shape
+    rows, columns = walk.shape[:2]
     q = tileable(query, rows, dim)
     k, v = tileable(key, columns, dim), tileable(value, columns, value_dim)
 
@@ -75,7 +78,7 @@ def forward(
 
     blocks = order.resident_blocks
     run = launch(body, "jaxmask_forward", blocks=blocks, outputs=outputs, scratch=scratch)
-    out, lse = run(q, k, v, walk, scoring)
+    out, lse = run(q, k, v, walk, laid_out(scoring, walk.shape))
     return out[:, :q_len, :, : value.shape[3]], lse[:, :, :q_len].swapaxes(1, 2)
 
 
@@ -94,19 +97,20 @@ class _Kernel(NamedTuple):
     scratch: _Scratch
 
     def produce(self) -> None:
-        queries, job, height = self.scratch.queries, self.scratch.job, self.walk.shape.rows
+        queries, job, keys, tickets, values, _ = self.scratch
+        streams, heads = ((self.k, keys), (self.v, values)), self.q.shape[2]
 
         def load_item(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             index, first_step = carry
             item = self.order.item(index)
-            steps = self.walk.steps(item.sequence, item.tile)
-            start = self.walk.start(item.sequence, item.tile)
+            steps = self.walk.steps(item.where, item.tile)
+            start = self.walk.start(item.where, item.tile)
             queries.claim(0)
             job[0], job[1] = index, steps
-            tile = self.q.at[item.sequence, pl.ds(item.tile * height, height), item.head]
+            tile = self.q.at[item.tokens(self.walk.shape.rows)]
             lax.cond(steps > 0, lambda: queries.fill(0, tile), lambda: queries.skip(0))
             end = first_step + steps
-            lax.fori_loop(first_step, end, functools.partial(self._load_step, item), start)
+            stream_keys(self.walk, item, heads, streams, tickets, (first_step, end), start)
             drawn = work_order.take_number(self.items_drawn, job.at[pl.ds(2, 1)])
             return self.order.resident_blocks + drawn, end
 
@@ -114,18 +118,6 @@ class _Kernel(NamedTuple):
         queries.claim(0)
         job[0] = jnp.int32(self.order.size)
         queries.skip(0)
-
-    def _load_step(self, item: Item, step: Array, cursor: Cursor) -> Cursor:
-        keys, values, width = self.scratch.keys, self.scratch.values, self.walk.shape.columns
-        kv_head = lax.div(item.head, jnp.int32(self.q.shape[2] // self.k.shape[2]))
-        tile = item.sequence, pl.ds(column_tile(cursor.ticket) * width, width), kv_head
-        following = self.walk.advance(item.sequence, item.tile, cursor)
-        keys.claim(step)
-        self.scratch.tickets[keys.slot(step)] = cursor.ticket
-        keys.fill(step, self.k.at[tile])
-        values.claim(step)
-        values.fill(step, self.v.at[tile])
-        return following
 
     def consume(self, consumer: Array) -> None:
         scratch, value_dim = self.scratch, self.v.shape[3]
@@ -136,51 +128,67 @@ class _Kernel(NamedTuple):
             scratch.queries.wait(0)
             return scratch.job[0]
 
-        def see_nothing() -> tuple[Array, OnlineSoftmax]:
-            scratch.queries.release(0)
-            return matrix_of(0, value_dim), OnlineSoftmax.empty()
-
         def compute_item(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             index, first_step = carry
             item, end = self.order.item(index), first_step + scratch.job[1]
-            attend = functools.partial(self._attend, item, consumer, first_step, end)
+            scorer, sinks = Scorer(self.scoring, item.sequence), self.scoring.sinks
+            sink = None if sinks is None else sinks[shared_index(sinks, item.where)]
+            start = OnlineSoftmax.start(scorer, sink)
+            attend = functools.partial(self._attend, item, consumer, (first_step, end), start)
+
+            def see_nothing() -> tuple[Array, OnlineSoftmax]:
+                scratch.queries.release(0)
+                return matrix_of(0, value_dim), start
+
             out, softmax = lax.cond(
                 end > first_step, lambda: pl.run_scoped(attend, accumulator(value_dim)), see_nothing
             )
             rows = pl.ds(self._first_row(item, consumer), ROWS)
             destination = self.out.at[item.sequence, rows, item.head]
             send(softmax.normalise(out), scratch.staging.at[consumer], destination)
-            self.lse[item.sequence, item.head, rows] = softmax.lse()
+            self.lse[item.sequence, item.head, rows] = softmax.lse(scorer)
             return next_index(), end
 
         lax.while_loop(self._is_item, compute_item, (next_index(), jnp.int32(0)))
         finish_sending()
 
     def _attend(
-        self, item: Item, consumer: Array, first_step: Array, end: Array, out: Ref
+        self,
+        item: Item,
+        consumer: Array,
+        steps: tuple[Array, Array],
+        start: OnlineSoftmax,
+        out: Ref,
     ) -> tuple[Array, OnlineSoftmax]:
         """The sum of weighted values over one item's steps, and the softmax that normalises it."""
         queries, _, keys, tickets, values, _ = self.scratch
-        mask = TileMask(self.walk, item.sequence, self._first_row(item, consumer))
-        mask.prefetch()
-        scorer = Scorer(self.scoring, item.sequence)
+        (first_step, end), first_row = steps, self._first_row(item, consumer)
+        scorer, width = Scorer(self.scoring, item.sequence), self.walk.shape.columns
+        # Four registers spare a short walk a wait for global memory.
+        span = self.walk.clauses[0].map(rows=lambda x: load_rows(x, item.where, first_row))
 
         def weigh(step: Array, softmax: OnlineSoftmax, last_weights: Array | None) -> Any:
             """Runs this tile's softmax under the last tile's product with the values."""
 
-            def multiply(products: Ref) -> tuple[Array, Array]:
+            def multiply(products: Ref) -> Any:
                 q = queries.buffers[0].at[opaque_zero(step), pl.ds(consumer * ROWS, ROWS)]
                 plgpu.wgmma(products, q, transposed(*keys.wait(step)))
+                if last_weights is not None:
+                    plgpu.wgmma(out, last_weights, *values.contents(step - 1))
                 ticket = tickets[keys.slot(step)]
-                if last_weights is None:
-                    return products[...], ticket
-                plgpu.wgmma(out, last_weights, *values.contents(step - 1))
-                return plgpu.wgmma_accumulator_load(products, wait_n=1), ticket
+                tile = Tile(item.where, first_row, column_tile(ticket) * width, width)
+                mask = TileMask(self.walk, tile, ticket, span)
+                finished = plgpu.wgmma_accumulator_load(
+                    products, wait_n=int(last_weights is not None)
+                )
+                keys.release(step)
+                queries.release(0, when=step == end - 1)
+                updated, weights, fade = softmax.add(
+                    mask.apply(scorer.scores(finished, tile)), scorer
+                )
+                return updated, scorer.dropper(tile)(weights), fade
 
-            products, ticket = pl.run_scoped(multiply, accumulator(self.walk.shape.columns))
-            keys.release(step)
-            queries.release(0, when=step == end - 1)
-            weighed = softmax.add(mask.apply(scorer.capped(products), ticket), scorer.to_log2)
+            weighed = pl.run_scoped(multiply, accumulator(width))
             # Waiting here, not at their use, keeps ptxas from moving the softmax behind `out[...]`.
             values.wait(step)
             return weighed
@@ -192,7 +200,7 @@ class _Kernel(NamedTuple):
             out[...] = so_far * by_row(fade, so_far)
             return softmax, weights.astype(self.q.dtype)
 
-        softmax, weights, _ = weigh(first_step, OnlineSoftmax.empty(), None)
+        softmax, weights, _ = weigh(first_step, start, None)
         carry = softmax, weights.astype(self.q.dtype)
         softmax, weights = lax.fori_loop(first_step + 1, end, advance, carry)
         plgpu.wgmma(out, weights, *values.contents(end - 1))

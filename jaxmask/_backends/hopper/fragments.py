@@ -22,7 +22,7 @@ def matrix_of(value: float, columns: int) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS, columns), value, jnp.float32), MATRIX)
 
 
-def per_row_of(value: float) -> Array:
+def per_row_of(value: Array | float) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), PER_ROW)
 
 
@@ -36,10 +36,6 @@ def load_per_column(source: Ref) -> Shaped[Array, "columns"]:
 
 def by_row(x: Shaped[Array, "rows"], like: Array) -> Shaped[Array, "rows columns"]:
     return lax.broadcast_in_dim(x, like.shape, [0])
-
-
-def by_column(x: Shaped[Array, "columns"], like: Array) -> Shaped[Array, "rows columns"]:
-    return lax.broadcast_in_dim(x, like.shape, [1])
 
 
 def transposed(matrix: Ref) -> Ref:

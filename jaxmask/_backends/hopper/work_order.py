@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -11,6 +11,7 @@ from jaxtyping import Array, Int32
 
 from jaxmask._backends.hopper.fragments import Ref
 from jaxmask._device import multiprocessors
+from jaxmask.tiling import Traversal
 
 # Four key heads at a time balance the load 3 to 6% better than one, and still fit L2.
 _KV_HEADS_TOGETHER = 4
@@ -22,6 +23,14 @@ class Item(NamedTuple):
     sequence: Array
     head: Array
     tile: Array
+
+    @property
+    def where(self) -> tuple[Array, Array]:
+        return self.sequence, self.head
+
+    def tokens(self, height: int) -> tuple[Any, ...]:
+        """The item's part of a `(batch, tokens, heads, dim)` array."""
+        return self.sequence, pl.ds(self.tile * height, height), self.head
 
 
 class WorkOrder(NamedTuple):
@@ -45,11 +54,10 @@ class WorkOrder(NamedTuple):
         kv_together = max(n for n in range(1, _KV_HEADS_TOGETHER + 1) if self.kv_heads % n == 0)
         sets = self.kv_heads // kv_together
         together = self.heads // sets
-        index, head = lax.div(index, jnp.int32(together)), lax.rem(index, jnp.int32(together))
-        index, tile = lax.div(index, jnp.int32(self.tiles)), lax.rem(index, jnp.int32(self.tiles))
-        head += lax.rem(index, jnp.int32(sets)) * together
+        steps = Traversal((self.batch, sets, self.tiles, together))
+        sequence, head_set, tile, head = map(jnp.int32, steps[index])
         tile = self.tiles - 1 - tile if self.last_tile_first else tile
-        return Item(lax.div(index, jnp.int32(sets)), head, tile)
+        return Item(sequence, head_set * together + head, tile)
 
 
 def take_number(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:

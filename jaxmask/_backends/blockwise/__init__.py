@@ -1,0 +1,11 @@
+"""Attention in jnp, tile by tile with an online softmax. Any platform, linear memory."""
+
+import functools
+
+from jaxmask._backends.blockwise.algorithms import backward, forward, score
+from jaxmask._backends.passes import Passes
+
+
+@functools.cache
+def passes(platform: str) -> Passes:
+    return Passes(*(functools.partial(run, platform) for run in (forward, backward, score)))

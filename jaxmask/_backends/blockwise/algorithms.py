@@ -1,0 +1,206 @@
+"""The passes. Each cuts its operands into tiles, loops over them, and joins the results."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmask._arrays import accumulator_dtype
+from jaxmask._backends.blockwise.tiles import (
+    Tile,
+    Tiled,
+    Tiling,
+    add_at,
+    by_sequence,
+    join,
+    take,
+    visit,
+)
+from jaxmask._backends.interface import Key, Output, PerQuery, Query, Scores, Value
+from jaxmask._backends.passes import ArrayGradients, Gradients, Upstream
+from jaxmask._planning.plan import Visibility
+from jaxmask._planning.walk import Walk
+from jaxmask._scores.scoring import Scoring
+
+
+def forward(
+    platform: str, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
+) -> tuple[Output, PerQuery]:
+    tiling = Tiling.of(platform, key, visibility)
+    tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
+    _, results = by_sequence(_forward, tiling.walk, scoring.map_pairs(tiling.pairs), (), *tiled)
+    out, lse = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
+    return out.astype(query.dtype), lse[..., 0]
+
+
+def _forward(walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled, v: Tiled) -> Any:
+    dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
+
+    def row_tile(row: Array) -> tuple[Array, Array]:
+        queries = take(q, row)
+
+        def step(tile: Tile, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            out, peak, total = state
+            local = scoring.map_pairs(tile.of_pairs)
+            scaled = _pairwise(queries, take(k, tile.column), rows) * local.scale(4)
+            scores = local.scores(scaled, tile.visible(), *tile.indices())
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            out = out * fade + _by_head(_mix(local.drop(weights), take(v, tile.column)), rows)
+            return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros_like(_by_head(queries, rows)[..., :1], dtype)
+        sinks = zeros + (-jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None])
+        # A finite peak keeps a row that has seen nothing yet from computing inf - inf.
+        peak = jnp.maximum(sinks, jnp.finfo(dtype).min)
+        state = zeros.repeat(v.shape[-1], -1), peak, jnp.exp(sinks - peak)
+        out, peak, total = visit(walk, row, step, state)
+        return out / jnp.where(total == 0, 1, total), peak + jnp.log(total)
+
+    results = lax.map(row_tile, jnp.arange(walk.row_tiles, dtype=jnp.int32))
+    return (), tuple(x.swapaxes(0, 1) for x in results)
+
+
+def backward(
+    platform: str,
+    query: Query,
+    key: Key,
+    value: Value,
+    visibility: Visibility,
+    scoring: Scoring,
+    upstream: Upstream,
+) -> Gradients:
+    tiling = Tiling.of(platform, key, visibility)
+    rows, columns = tiling.walk.shape[:2]
+    tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
+    d_out = tiling.rows(upstream.d_out)
+    lse, delta = (tiling.rows(x[..., None], x.dtype) for x in (upstream.lse, upstream.delta))
+    count = len(scoring.change.operands) if scoring.change else 0
+    totals = jax.tree.map(tiling.pairs, upstream.wanted[:count]) + upstream.wanted[count:]
+    totals, (dq, dk, dv) = by_sequence(
+        _backward, tiling.walk, scoring.map_pairs(tiling.pairs), totals, *tiled, d_out, lse, delta
+    )
+    return (
+        join(dq * scoring.scale(5), rows, visibility.q_len).astype(query.dtype),
+        join(dk * scoring.scale(5), columns, visibility.kv_len).astype(key.dtype),
+        join(dv, columns, visibility.kv_len).astype(value.dtype),
+        jax.tree.map(lambda x, like: x[*map(slice, like.shape)], totals, upstream.wanted),
+    )
+
+
+def _backward(
+    walk: Walk, scoring: Scoring, totals: ArrayGradients, q: Tiled, k: Tiled, v: Tiled, *rest: Tiled
+) -> Any:
+    """The gradients, those of `q` and `k` still without the scale."""
+    dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
+
+    def row_tile(sums: tuple[Any, ...], row: Array) -> tuple[Any, Array]:
+        queries, d_out, lse, delta = (take(x, row) for x in (q, *rest))
+
+        def step(tile: Tile, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            dq, dk, dv, totals = state
+            local, keys = scoring.map_pairs(tile.of_pairs), take(k, tile.column)
+            scaled = _pairwise(queries, keys, rows) * local.scale(4)
+            scores, pull_back = _scores_and_pull_back(tile, local, scaled, totals)
+            weights = jnp.exp(scores - _by_head(lse, rows))
+            d_weights = local.drop(_pairwise(d_out, take(v, tile.column), rows))
+            d_scaled, totals = pull_back(weights * (d_weights - _by_head(delta, rows)))
+            return (
+                dq + _mix(d_scaled, keys),
+                add_at(dk, (0, tile.column), _mix_transposed(d_scaled, queries)[:, None]),
+                add_at(dv, (0, tile.column), _mix_transposed(local.drop(weights), d_out)[:, None]),
+                totals,
+            )
+
+        dq, *sums_so_far = visit(walk, row, step, (jnp.zeros_like(queries, dtype), *sums))
+        return tuple(sums_so_far), dq
+
+    zeros = jnp.zeros_like(k, dtype), jnp.zeros_like(v, dtype), totals
+    (dk, dv, totals), dq = lax.scan(row_tile, zeros, jnp.arange(walk.row_tiles, dtype=jnp.int32))
+    return totals, (dq.swapaxes(0, 1), dk, dv)
+
+
+def _scores_and_pull_back(
+    tile: Tile, local: Scoring, scaled: Array, totals: ArrayGradients
+) -> tuple[Array, Any]:
+    """The pull-back gives the gradient of `scaled`, and `totals` with this tile's share added."""
+    change = local.change
+    arrays = change.arrays if change else ()
+    # Widened like their totals, which under `vmap` also tell apart sequences that share an array.
+    wanted = {
+        n: jnp.broadcast_to(arrays[n].astype(x.dtype), (len(x), *arrays[n].shape[1:]))
+        for n, x in enumerate(totals)
+        if x is not None
+    }
+
+    def compute(scaled: Array, wanted: dict[int, Array]) -> Array:
+        merged = [wanted.get(n, x) for n, x in enumerate(arrays)]
+        scoring = replace(local, change=change and change.with_arrays(merged))
+        return scoring.scores(scaled, tile.visible(), *tile.indices())
+
+    scores, vjp = jax.vjp(compute, scaled, wanted)
+
+    def pull_back(d_scores: Array) -> tuple[Array, ArrayGradients]:
+        d_scaled, shares = vjp(d_scores)
+        added = list(totals)
+        for n, share in shares.items():
+            is_operand = change is not None and n < len(change.operands)
+            total: Any = totals[n]
+            added[n] = add_at(total, tile.corner(total), share) if is_operand else total + share
+        return d_scaled, tuple(added)
+
+    return scores, pull_back
+
+
+def score(
+    platform: str, fill: float, query: Query, key: Key, visibility: Visibility, scoring: Scoring
+) -> Scores:
+    tiling = Tiling.of(platform, key, visibility)
+    tiled = tiling.rows(query), tiling.columns(key)
+    _, scores = by_sequence(functools.partial(_score, fill), tiling.walk, scoring, (), *tiled)
+    return scores[:, :, : visibility.q_len, : visibility.kv_len]
+
+
+def _score(fill: float, walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled) -> Any:
+    rows, columns = walk.shape[:2]
+
+    def step(tile: Tile, everything: Array) -> Array:
+        scaled = _pairwise(take(q, tile.row), take(k, tile.column), rows) * scoring.scale(4)
+        scores = scoring.scores(scaled, tile.visible(), *tile.indices(), fill=fill)
+        return lax.dynamic_update_slice(everything, scores, tile.corner(everything))
+
+    batch, row_tiles, kv_heads, stacked, _ = q.shape
+    shape = batch, kv_heads * stacked // rows, row_tiles * rows, k.shape[1] * columns
+    filled = jnp.full(shape, fill, accumulator_dtype(q.dtype))
+    first, end = jnp.int32(0), jnp.int32(row_tiles)
+    return (), lax.fori_loop(first, end, lambda row, x: visit(walk, row, step, x), filled)
+
+
+def _by_head(stacked: Array, rows: int) -> Float[Array, "batch heads rows n"]:
+    return stacked.reshape(len(stacked), -1, rows, stacked.shape[-1])
+
+
+def _pairwise(per_row: Array, per_column: Array, rows: int) -> Float[Array, "b heads rows columns"]:
+    return _by_head(_product("bhqd,bhkd->bhqk", per_row, per_column), rows)
+
+
+def _mix(weights: Array, per_column: Array) -> Float[Array, "batch kv_heads rows dim"]:
+    return _product("bhqk,bhkd->bhqd", _stacked(weights, per_column), per_column)
+
+
+def _mix_transposed(weights: Array, per_row: Array) -> Float[Array, "batch kv_heads columns dim"]:
+    return _product("bhqk,bhqd->bhkd", _stacked(weights, per_row), per_row)
+
+
+def _stacked(by_head: Array, like: Array) -> Array:
+    return by_head.reshape(*like.shape[:2], -1, by_head.shape[-1]).astype(like.dtype)
+
+
+def _product(spec: str, left: Array, right: Array) -> Array:
+    # "highest" keeps a GPU from rounding float32 operands to TF32.
+    accumulator = accumulator_dtype(right.dtype)
+    return jnp.einsum(spec, left, right, precision="highest", preferred_element_type=accumulator)

@@ -1,0 +1,149 @@
+"""Cuts arrays into tiles, and walks over the live ones.
+
+A tiled array has its tiles before its heads, and a GQA group's heads stacked along a tile's rows,
+so that each step is a few plain batched matrix products.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxmask._arrays import accumulator_dtype, pad_axis, pad_pairs, round_up, shared_index
+from jaxmask._masks import bits
+from jaxmask._masks.terms import AllOf
+from jaxmask._planning.plan import Visibility
+from jaxmask._planning.tile_shapes import blockwise_tile
+from jaxmask._planning.walk import Cursor, Walk, column_tile, must_check
+from jaxmask._scores.scoring import Scoring
+
+_State = TypeVar("_State")
+Tiled: TypeAlias = Float[Array, "batch tiles kv_heads rows dim"]
+
+
+class Tiling(NamedTuple):
+    """How one call is cut up."""
+
+    walk: Walk
+    kv_heads: int
+    operand_dtype: Any
+
+    @classmethod
+    def of(cls, platform: str, key: Array, visibility: Visibility) -> "Tiling":
+        walk = visibility.walk(blockwise_tile(platform, visibility.q_len, visibility.kv_len))
+        # Accelerators multiply 16-bit floats natively; everything else is widened once, up front.
+        is_native = platform != "cpu" and key.dtype in (jnp.bfloat16, jnp.float16)
+        return cls(walk, key.shape[2], key.dtype if is_native else accumulator_dtype(key.dtype))
+
+    def rows(self, x: Float[Array, "batch T heads dim"], dtype: Any = None) -> Tiled:
+        return self._cut(x.astype(dtype or self.operand_dtype), self.walk.shape.rows)
+
+    def columns(self, x: Float[Array, "batch S kv_heads dim"]) -> Tiled:
+        return self._cut(x.astype(self.operand_dtype), self.walk.shape.columns)
+
+    def pairs(self, x: Array) -> Array:
+        return pad_pairs(x, self.walk.shape.rows, self.walk.shape.columns)
+
+    def _cut(self, x: Array, tile: int) -> Tiled:
+        batch, tokens, heads, dim = x.shape
+        x = pad_axis(x, 1, round_up(tokens, tile)).reshape(batch, -1, tile, heads, dim)
+        return x.swapaxes(2, 3).reshape(
+            batch, -1, self.kv_heads, heads // self.kv_heads * tile, dim
+        )
+
+
+def join(x: Tiled, tile: int, tokens: int) -> Float[Array, "batch tokens heads dim"]:
+    batch, tiles, _, _, dim = x.shape
+    x = x.reshape(batch, tiles, -1, tile, dim).swapaxes(2, 3)
+    return x.reshape(batch, tiles * tile, -1, dim)[:, :tokens]
+
+
+def take(x: Tiled, index: Array) -> Float[Array, "batch kv_heads rows dim"]:
+    return lax.dynamic_index_in_dim(x, index, 1, keepdims=False, allow_negative_indices=False)
+
+
+def add_at(x: Array, start: tuple[Array | int, ...], update: Array) -> Array:
+    corner = [jnp.int32(index) for index in (*start, *[0] * (x.ndim - len(start)))]
+    total = lax.dynamic_slice(x, corner, update.shape, allow_negative_indices=False) + update
+    return lax.dynamic_update_slice(x, total, corner, allow_negative_indices=False)
+
+
+class Tile(NamedTuple):
+    walk: Walk
+    row: Int32[Array, ""]
+    ticket: Int32[Array, ""]
+
+    @property
+    def column(self) -> Int32[Array, ""]:
+        return column_tile(self.ticket)
+
+    def corner(self, x: Array) -> tuple[Array, ...]:
+        """Where the tile begins in an array that broadcasts to the padded scores."""
+        first = self.row * self.walk.shape.rows, self.column * self.walk.shape.columns
+        return tuple(map(jnp.int32, shared_index(x, (0, 0, *first))))
+
+    def of_pairs(self, x: Array) -> Array:
+        size = *x.shape[:2], *map(min, x.shape[2:], self.walk.shape[:2])
+        return lax.dynamic_slice(x, self.corner(x), size, allow_negative_indices=False)
+
+    def indices(self) -> tuple[Int32[Array, "rows"], ...]:
+        places = zip((self.row, self.column), self.walk.shape[:2], strict=True)
+        return tuple(tile * size + jnp.arange(size, dtype=jnp.int32) for tile, size in places)
+
+    def visible(self) -> Bool[Array, "1 #heads rows columns"]:
+        rows, columns = self.walk.shape[:2]
+
+        def unpack(words: Array) -> Array:
+            count = columns // bits.WORD
+            own = lax.dynamic_slice_in_dim(words, self.row * rows, rows, 3)
+            return bits.unpack(
+                lax.dynamic_slice_in_dim(own, self.column * count, count, 2), columns
+            )
+
+        def evaluate() -> Array:
+            term = AllOf(self.walk.clauses).map(
+                rows=lambda x: self.of_pairs(x[..., None]),
+                columns=lambda x: self.of_pairs(x[..., None, :]),
+                bits=unpack,
+            )
+            return term.visible(self.column * columns, jnp.arange(columns, dtype=jnp.int32))
+
+        heads = max(x.shape[1] for x in jax.tree.leaves(self.walk.clauses))
+        everything = jnp.ones((1, heads, rows, columns), bool)
+        return lax.cond(must_check(self.ticket), evaluate, lambda: everything)
+
+
+def visit(walk: Walk, row: Array, step: Callable[[Tile, _State], _State], state: _State) -> _State:
+    """Folds `step` over the live tiles of one row tile."""
+
+    def body(_: Array, carry: tuple[Cursor, _State]) -> tuple[Cursor, _State]:
+        cursor, state = carry
+        return walk.advance((0, 0), row, cursor), step(Tile(walk, row, cursor.ticket), state)
+
+    return lax.fori_loop(0, walk.steps((0, 0), row), body, (walk.start((0, 0), row), state))[1]
+
+
+def by_sequence(
+    run: Callable[..., tuple[Any, Any]], walk: Walk, scoring: Scoring, totals: Any, *tiled: Tiled
+) -> tuple[Any, Any]:
+    """Runs the batch at once if it shares its walk, and otherwise each sequence on its own.
+
+    `run` gives the `totals` with its own share added, and results that lead with the batch.
+    """
+    if all(len(x) == 1 for x in jax.tree.leaves(walk)):
+        return run(walk, scoring, totals, *tiled)
+
+    def one(totals: Any, sequence: Array) -> tuple[Any, Any]:
+        def own(x: Array) -> Array:
+            return x[shared_index(x, (sequence,))][None]
+
+        added, results = run(*jax.tree.map(own, (walk, scoring, totals, *tiled)))
+        totals = jax.tree.map(
+            lambda x, new: x.at[shared_index(x, (sequence,))].set(new[0]), totals, added
+        )
+        return totals, jax.tree.map(lambda x: x[0], results)
+
+    return lax.scan(one, totals, jnp.arange(len(tiled[0]), dtype=jnp.int32))

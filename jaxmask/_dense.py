@@ -1,0 +1,130 @@
+"""The functions whose results have an entry for every pair: scores and weights."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jaxmask._backends import reference
+from jaxmask._backends.choice import Implementation
+from jaxmask._call import Call, as_mask
+from jaxmask._masks.arguments import as_array
+from jaxmask._masks.base import Mask
+from jaxmask._masks.frame import Frame, Sizes
+from jaxmask._masks.terms import dense
+from jaxmask._scores.options import static_number
+
+
+def masked_scores(
+    query: Float[Array, "*batch T heads dim"],
+    key: Float[Array, "*batch S kv_heads dim"],
+    mask: Mask | ArrayLike | None = None,
+    *,
+    scale: float | Float[Array, ""] | None = None,
+    softcap: float | None = None,
+    fill: float = -jnp.inf,
+    implementation: Implementation | None = None,
+) -> Float[Array, "*batch heads T S"]:
+    """The float32 scores, with `fill` where `mask` hides them. Only live tiles are multiplied.
+
+    The other arguments are `attention`'s.
+
+    >>> import jaxmask as jm
+    >>> x = jnp.ones((2, 1, 4))
+    >>> print(jm.masked_scores(x, x, jm.causal())[0])
+    [[  2. -inf]
+     [  2.   2.]]
+    """
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "implementation": implementation}
+    call = Call.check((query, key), mask, **options)
+    call.choice.warn_if_slow()
+    return _masked_scores(call, static_number("fill", fill, finite=False))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _masked_scores(call: Call, fill: float) -> Array:
+    (query, key), visibility, scoring = call.bind()
+    scores = call.choice.score()(fill, query, key, visibility, scoring)
+    return call.result(scores.astype(jnp.float32))
+
+
+def attention_weights(
+    query: Float[Array, "*batch T heads dim"],
+    key: Float[Array, "*batch S kv_heads dim"],
+    mask: Mask | ArrayLike | None = None,
+    *,
+    scale: float | Float[Array, ""] | None = None,
+    softcap: float | None = None,
+    bias: Float[ArrayLike, "..."] | None = None,
+    score_fn: Any = None,
+    sinks: Float[ArrayLike, "heads"] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "*batch heads T S"]:
+    """The float32 weights that `attention` gives the values, dropout included.
+
+    They are all zero for a query that sees nothing, and leave out a sink's share.
+    """
+    call = Call.check(
+        (query, key),
+        mask,
+        scale=scale,
+        softcap=softcap,
+        bias=bias,
+        score_fn=score_fn,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        implementation=implementation,
+    )
+    call.choice.warn_if_slow()
+    return _attention_weights(call)
+
+
+@jax.jit
+def _attention_weights(call: Call) -> Array:
+    (query, key), visibility, scoring = call.bind()
+    plain = replace(scoring, change=None, sinks=None, dropout=None)
+    scores = call.choice.score()(-jnp.inf, query, key, visibility, plain)
+    if scoring.change is not None:
+        scores = reference.finish(scores, visibility, replace(scoring, softcap=None), -jnp.inf)
+    return call.result(reference.softmax(scores, scoring)[0].astype(jnp.float32))
+
+
+def apply_mask(
+    scores: Float[ArrayLike, "*batch heads T S"],
+    mask: Mask | ArrayLike | None,
+    *,
+    fill: float | Float[Array, ""] = -jnp.inf,
+) -> Float[Array, "*batch heads T S"]:
+    """Puts `fill` where `mask` hides a score. The dtype stays; the heads may be left out.
+
+    >>> import jaxmask as jm
+    >>> print(jm.apply_mask(jnp.ones((2, 3)), jm.causal(), fill=0))
+    [[1. 1. 0.]
+     [1. 1. 1.]]
+    """
+    array = as_array("scores", scores)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"scores must have a float dtype, got {array.dtype}.")
+    if array.ndim < 2:
+        raise ValueError(f"scores must have shape (*batch, heads, T, S), got {array.shape}.")
+    if not isinstance(fill, jax.Array):
+        fill = static_number("fill", fill, finite=False)
+    elif fill.shape:
+        raise ValueError(f"fill must be a scalar, got shape {fill.shape}.")
+    return _apply_mask(array, as_mask(mask), fill)
+
+
+@jax.jit
+def _apply_mask(scores: Array, mask: Mask, fill: Array) -> Array:
+    *batch, heads, q_len, kv_len = (1,) * (3 - scores.ndim) + scores.shape
+    sizes = Sizes(tuple(batch), heads, q_len, kv_len)
+    visible = dense(mask._term(Frame.of(sizes, by_key=False)), q_len, kv_len)
+    masked = jnp.where(sizes.unflatten(visible).reshape(scores.shape), scores, fill)
+    return mask._nan_if_unsound(masked.astype(scores.dtype))

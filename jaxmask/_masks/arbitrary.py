@@ -1,0 +1,102 @@
+"""Masks from any array or function."""
+
+from collections.abc import Callable, Iterator
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._masks import arguments, bits
+from jaxmask._masks.arguments import Flags, Values
+from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.frame import Frame
+from jaxmask._masks.terms import Bits, Term
+from jaxmask._program import Program, elementwise, trace
+from jaxmask._pytree import pytree, static
+
+
+def from_array(a: Values) -> Mask:
+    """Visible where `a` is set: a bool or 0/1 array that broadcasts to `(*batch, heads, T, S)`.
+
+    Other values, such as an additive mask's, raise. If `a` is traced, they make the results NaN.
+
+    >>> print(from_array([1.0, 0.0, 1.0]).to_array(2, 3)[0, 0].astype(int))
+    [[1 0 1]
+     [1 0 1]]
+    """
+    return FromArray(arguments.flags("from_array: a", a))
+
+
+def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike]) -> Mask:
+    """Visible where `fn(b, h, p, r)`: the sequence, the head, the query's and the key's position.
+
+    `fn` is elementwise jnp code, and may index the JAX arrays that it closes over. It is traced
+    here, once; those arrays become part of the mask, so new values do not recompile.
+
+    >>> print(from_fn(lambda b, h, p, r: (p - r) % 2 == 0).to_array(2, 4)[0, 0].astype(int))
+    [[1 0 1 0]
+     [0 1 0 1]]
+    """
+    program, captured = trace("from_fn: fn", fn, **dict.fromkeys("bhpr", jnp.int32))
+    if (dtype := program.outputs[0].dtype) != jnp.bool_:
+        raise TypeError(f"from_fn: fn must return a bool, got {dtype}.")
+    return FromFunction(program, captured)
+
+
+def _per_token(frame: Frame, visible: Bool[Array, "#batch #heads #T #S"], *, padding: bool) -> Term:
+    """The term for an array that is the same for all queries, or for all keys."""
+    tokens, kept = (frame.keys, visible[:, :, 0])
+    if visible.shape[2] != 1:
+        tokens, kept = frame.queries, visible[..., 0]
+    kept = jnp.broadcast_to(kept, (*kept.shape[:2], tokens.count))
+    return frame.only(tokens, kept, padding=padding)
+
+
+@pytree
+class FromArray(Mask):
+    flags: Flags
+
+    def _term(self, frame: Frame) -> Term:
+        visible = frame.sizes.per_pair("mask", self.flags.values)
+        if 1 in visible.shape[2:]:
+            return _per_token(frame, visible, padding=True)
+        return Bits(bits.pack_array(visible, transpose=frame.by_key))
+
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        yield self.flags.shape[:-2] or (1,)
+
+    def __repr__(self) -> str:
+        return call_repr("from_array", self.flags)
+
+
+@pytree
+class FromFunction(Mask):
+    program: Program = static()
+    captured: tuple[Array, ...]
+
+    def _term(self, frame: Frame) -> Term:
+        read = self.program.sources(self.program.outputs[0])
+        if not {2, 3} <= read:
+            p, r = frame.queries.positions[..., None], frame.keys.positions[..., None, :]
+            return _per_token(frame, self._evaluate(frame, p, r), padding=False)
+
+        def visible_at(columns: Int32[Array, "words"]) -> Array:
+            row = frame.rows.positions[..., None, :]
+            column = frame.columns.positions[..., columns, None]
+            return self._evaluate(frame, *((column, row) if frame.by_key else (row, column)))
+
+        return Bits(bits.pack(visible_at, frame.columns.count))
+
+    def _evaluate(self, frame: Frame, p: Array, r: Array) -> Bool[Array, "#batch #heads m n"]:
+        """What the function does not read leaves a dim of size 1."""
+        b = jnp.arange(frame.sizes.batch, dtype=jnp.int32).reshape(-1, 1, 1, 1)
+        h = jnp.arange(frame.heads, dtype=jnp.int32).reshape(1, -1, 1, 1)
+        read, unread = self.program.sources(self.program.outputs[0]), jnp.zeros((1,) * 4, jnp.int32)
+        args = (x if place in read else unread for place, x in enumerate((b, h, p, r)))
+        return elementwise(lambda *scalars: self.program(*scalars, *self.captured)[0], *args)
+
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        return iter(())
+
+    def __repr__(self) -> str:
+        return "from_fn(...)"

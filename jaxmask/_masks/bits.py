@@ -1,0 +1,72 @@
+"""The bit layout: column `j` of a row is bit `j % 32` of the row's word `j // 32`.
+
+Inside jaxmask the words are int32 and come before the rows, so that the threads of a kernel, which
+hold neighbouring rows, read neighbouring words.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._arrays import pad_axis, tile_count
+from jaxmask.tiling import Layout
+
+WORD = 32
+Words: TypeAlias = Int32[Array, "#batch #heads words rows"]
+
+
+def layout(columns: int) -> Layout:
+    """From `(bit, word)` to a column. Its `coordinates` go the other way."""
+    return Layout((WORD, max(1, tile_count(columns, WORD))))
+
+
+def pack(
+    visible_at: Callable[[Int32[Array, "words"]], Bool[Array, "#batch #heads words rows"]],
+    columns: int,
+) -> Words:
+    """Packs what `visible_at` says of the columns it is given, which are one of every word's.
+
+    Going bit by bit keeps every temporary at the number of words, never of pairs.
+    """
+    words = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
+
+    def with_bit(packed: Words, bit: Array) -> tuple[Words, None]:
+        column = jnp.asarray(layout(columns)(bit, words), jnp.int32) + jnp.zeros_like(words)
+        visible = visible_at(jnp.minimum(column, columns - 1)) & (column < columns)[:, None]
+        return packed | (visible.astype(jnp.int32) << bit), None
+
+    empty = jnp.zeros(jax.eval_shape(visible_at, words).shape, jnp.int32)
+    if not empty.size:
+        return empty
+    return lax.scan(with_bit, empty, jnp.arange(WORD, dtype=jnp.int32), unroll=4)[0]
+
+
+def pack_array(visible: Bool[Array, "#batch #heads rows columns"], *, transpose: bool) -> Words:
+    """Packs an array, or its transpose, in one pass over it."""
+    axis = 2 if transpose else 3
+    words = tile_count(visible.shape[axis], WORD)
+    padded = pad_axis(visible, axis, words * WORD)
+    split = padded.reshape(*padded.shape[:axis], words, WORD, *padded.shape[axis + 1 :])
+    weights = (1 << jnp.arange(WORD, dtype=jnp.int32)).reshape(WORD, *[1] * (3 - axis))
+    packed = jnp.where(split, weights, 0).sum(axis + 1, dtype=jnp.int32)
+    return packed if transpose else packed.swapaxes(2, 3)
+
+
+def read(words: Words, columns: Int32[Array, "n"]) -> Bool[Array, "#batch #heads n rows"]:
+    bit, word = layout(words.shape[2] * WORD).coordinates(columns)
+    return (words[:, :, word + jnp.zeros_like(columns)] >> jnp.asarray(bit)[:, None]) & 1 == 1
+
+
+def unpack(words: Words, columns: int) -> Bool[Array, "#batch #heads rows columns"]:
+    *lead, count, rows = words.shape
+    bits = (words.swapaxes(2, 3)[..., None] >> jnp.arange(WORD, dtype=jnp.int32)) & 1 == 1
+    return bits.reshape(*lead, rows, count * WORD)[..., :columns]
+
+
+def transpose(words: Words, columns: int) -> Words:
+    """The words of the transposed matrix."""
+    return pack(lambda rows: unpack(words[..., rows], columns), words.shape[3])

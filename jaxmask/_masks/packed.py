@@ -1,0 +1,138 @@
+"""`PackedMask`: any mask, stored at one bit a pair."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, UInt32
+
+from jaxmask._arrays import is_traced, tile_count
+from jaxmask._masks import arguments, bits, terms
+from jaxmask._masks.arguments import Soundness
+from jaxmask._masks.base import Batch, Mask
+from jaxmask._masks.frame import Frame, Sizes
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class PackedMask(Mask):
+    """A mask of fixed lengths, made by `Mask.pack` or from stored `words` and the number of keys.
+
+    Key `j` is bit `j % 32` of word `j // 32` in its query's row. Index it with ints to read a
+    pair, or with slices for another `PackedMask`; keys can be cut only between words.
+
+    >>> import jaxmask as jm
+    >>> packed = jm.causal().pack(40, 40)
+    >>> print(packed.words[0, 0, 33], packed[0, 0, 33, 34], packed[..., 32:].shape)
+    [4294967295          3] False (1, 1, 40, 8)
+    """
+
+    packing = bits.WORD
+    words: UInt32[Array, "*batch heads T words"]
+    _kv_len: int
+    _checked: Soundness | None
+
+    def __init__(self, words: ArrayLike, kv_len: int) -> None:
+        array, kv_len = arguments.as_array("words", words), arguments.length("kv_len", kv_len)
+        if array.dtype != jnp.uint32:
+            raise TypeError(f"words must have dtype uint32, got {array.dtype}.")
+        if array.ndim < 3 or array.shape[-1] != tile_count(kv_len, bits.WORD):
+            raise ValueError(
+                f"words must have shape (*batch, heads, T, {tile_count(kv_len, bits.WORD)}) for "
+                f"{kv_len} keys, got {array.shape}."
+            )
+        vars(self).update(words=jnp.asarray(array), _kv_len=kv_len, _checked=None)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"A mask is immutable: cannot set {name}.")
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        names = "words", "_checked"
+        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self._kv_len
+
+    @classmethod
+    def tree_unflatten(cls, kv_len: int, children: Any) -> "PackedMask":
+        mask = object.__new__(cls)  # JAX passes placeholders, which `__init__` would reject.
+        vars(mask).update(words=children[0], _kv_len=kv_len, _checked=children[1])
+        return mask
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(*batch, heads, T, S)`."""
+        return *self.words.shape[:-1], self._kv_len
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.words.size
+
+    def to_array(
+        self,
+        T: int | None = None,
+        S: int | None = None,
+        *,
+        batch: Batch | None = None,
+        heads: int | None = None,
+    ) -> Bool[Array, "*batch heads T S"]:
+        """The bools again. The lengths default to the packed ones."""
+        T, S = self.shape[-2] if T is None else T, self._kv_len if S is None else S
+        return super().to_array(T, S, batch=batch, heads=heads)
+
+    def __getitem__(self, index: Any) -> Any:
+        *lead, keys = index = self._full_index(index)
+        if all(isinstance(part, slice) for part in index):
+            return self._slice(lead, keys)
+        if any(isinstance(part, slice) for part in index):
+            raise IndexError(f"index must be all ints for a pair, or all slices, got {index}.")
+        for part, size in zip(index, self.shape, strict=True):
+            part = arguments.integers("index", part)
+            if not is_traced(part) and ((part < -size) | (part >= size)).any():
+                raise IndexError(f"index must lie within the shape {self.shape}, got {index}.")
+        key = jnp.asarray(keys, jnp.int32) % self._kv_len
+        bit, word = bits.layout(self._kv_len).coordinates(key)
+        return (self.words[*lead, word] >> jnp.asarray(bit, jnp.uint32)) & 1 == 1
+
+    def _full_index(self, index: Any) -> tuple[Any, ...]:
+        parts, rank = index if isinstance(index, tuple) else (index,), len(self.shape)
+        given = [part for part in parts if part is not ...]
+        if len(given) > rank or len(parts) > len(given) + 1:
+            raise IndexError(f"index must have at most {rank} parts and one `...`, got {index}.")
+        gap = next((n for n, part in enumerate(parts) if part is ...), len(given))
+        return *given[:gap], *[slice(None)] * (rank - len(given)), *given[gap:]
+
+    def _slice(self, lead: list[slice], keys: slice) -> "PackedMask":
+        start, stop, step = keys.indices(self._kv_len)
+        if step != 1 or start % bits.WORD or (stop % bits.WORD and stop != self._kv_len):
+            raise ValueError(
+                f"A slice of keys must start and stop at multiples of {bits.WORD}, or stop at the "
+                f"end ({self._kv_len}), with step 1, got {start}:{stop}:{step}."
+            )
+        words = self.words[*lead, start // bits.WORD : tile_count(stop, bits.WORD)]
+        return self.tree_unflatten(max(0, stop - start), (words, self._checked))
+
+    def _term(self, frame: Frame) -> terms.Term:
+        sizes = frame.sizes
+        if self.shape[-2:] != sizes[2:] or self.shape[-3] not in (1, sizes.heads):
+            raise ValueError(
+                f"mask was packed with shape {self.shape}: expected (*batch, heads, T, S) = "
+                f"{sizes.shape}, or 1 for the batch or the heads."
+            )
+        words = sizes.flatten_batch("mask", self.words, 3, self.shape)
+        words = lax.bitcast_convert_type(words, jnp.int32).swapaxes(2, 3)
+        return terms.Bits(bits.transpose(words, self._kv_len) if frame.by_key else words)
+
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        yield self.shape[:-2]
+
+    def __repr__(self) -> str:
+        return f"PackedMask(<array {jnp.shape(self.words)}>, {self._kv_len})"
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def pack(mask: Mask, sizes: Sizes) -> PackedMask:
+    term = mask._term(Frame.of(sizes, by_key=False))
+    words = terms.packed(term, sizes.q_len, sizes.kv_len).swapaxes(2, 3)
+    words = lax.bitcast_convert_type(sizes.unflatten(words), jnp.uint32)
+    return PackedMask.tree_unflatten(sizes.kv_len, (words, mask._soundness()))

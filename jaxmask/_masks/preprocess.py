@@ -1,0 +1,74 @@
+"""The masks of Hugging Face's and of exported Llama-style models."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from jaxmask._masks import arguments
+from jaxmask._masks.arguments import Values
+from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.frame import Frame
+from jaxmask._masks.positional import causal
+from jaxmask._masks.terms import Term
+from jaxmask._pytree import pytree
+
+
+def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask:
+    """Query `i` sees key `j` if `j <= cache_positions[i]` and `j` is not padding.
+
+    Args:
+        attention_mask: `(batch, n)` integers or bools, 0 for padding. It may be shorter than the
+            keys; those from `n` on are not padding.
+        cache_positions: `(T,)` or `(batch, T)`, the slot of the cache that each query has.
+    """
+    real = arguments.as_array("attention_mask", attention_mask)
+    if not (real.dtype == bool or jnp.issubdtype(real.dtype, jnp.integer)):
+        raise TypeError(f"attention_mask must have an integer or bool dtype, got {real.dtype}.")
+    if real.ndim != 2:
+        raise ValueError(f"attention_mask must have shape (batch, n), got {real.shape}.")
+    positions = arguments.positions("cache_positions", cache_positions)
+    if positions.shape[:-1] not in ((), (1,), real.shape[:1]):
+        raise ValueError(
+            f"cache_positions must have shape (T,) or ({len(real)}, T), got {positions.shape}."
+        )
+    return causal().with_positions(q=positions) & RealPrefix(jnp.asarray(real != 0))
+
+
+def preprocess_causal_mask(
+    attention_mask: Values, cache_positions: Values, kv_len: int, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "batch 1 T kv_len"]:
+    """`from_attention_mask` as an additive array: 0 where visible, `finfo(dtype).min` elsewhere.
+
+    >>> print(preprocess_causal_mask([[0, 1]], [1, 2], 4, jnp.float16)[0, 0].astype(int))
+    [[-65504      0 -65504 -65504]
+     [-65504      0      0 -65504]]
+    """
+    positions = arguments.positions("cache_positions", cache_positions)
+    mask = from_attention_mask(attention_mask, positions)
+    return mask.to_bias(positions.shape[-1], arguments.length("kv_len", kv_len), dtype)
+
+
+@pytree
+class RealPrefix(Mask):
+    """Padding that is known only for the first keys."""
+
+    real: Bool[Array, "batch n"]
+
+    def _term(self, frame: Frame) -> Term:
+        missing = frame.keys.count - self.real.shape[-1]
+        if missing < 0:
+            raise ValueError(
+                f"attention_mask has shape {self.real.shape}: expected (batch, n) with n at most "
+                f"kv_len, which is {frame.keys.count}."
+            )
+        real = jnp.pad(self.real, ((0, 0), (0, missing)), constant_values=True)
+        kept = frame.per_token("attention_mask", real, frame.keys)
+        return frame.only(frame.keys, kept, padding=True)
+
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        yield len(self.real), 1
+
+    def __repr__(self) -> str:
+        return call_repr("padding", self.real)

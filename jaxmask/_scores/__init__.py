@@ -1,0 +1,1 @@
+"""How a product of a query and a key becomes a weight, apart from the mask."""

@@ -1,0 +1,146 @@
+"""Checks the options that act on scores, and turns them into a `Scoring`."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxmask._arrays import accumulator_dtype, is_traced
+from jaxmask._masks.arguments import as_array
+from jaxmask._masks.frame import Sizes
+from jaxmask._program import trace
+from jaxmask._pytree import pytree, static
+from jaxmask._scores.alibi import Alibi
+from jaxmask._scores.change import Change, ScoreFunction
+from jaxmask._scores.dropout import Dropout
+from jaxmask._scores.scoring import Scoring
+
+
+@pytree
+class ScoreOptions:
+    """The checked options, in a form that can enter `jit`."""
+
+    fixed_scale: float = static()
+    traced_scale: Array | None
+    softcap: float | None = static()
+    bias: Array | None
+    function: ScoreFunction | None
+    sinks: Array | None
+    dropout_rate: float = static()
+    dropout_rng: Array | None
+
+    def bind(self, query: Array, sizes: Sizes) -> tuple[Array, Scoring]:
+        """Also gives the query to use: backends take a positive scale, so its sign moves there.
+
+        That loses no bits. A traced scale gets its gradient the same way, through a factor whose
+        value is 1, 0 or -1.
+        """
+        wide, size = accumulator_dtype(query.dtype), None
+        if self.traced_scale is not None:
+            traced = self.traced_scale.astype(wide)
+            constant = lax.stop_gradient(traced)
+            size = jnp.where(constant == 0, 1, jnp.abs(constant))[None]
+            sign = jnp.sign(constant) + (traced - constant) / size
+            query = (query.astype(wide) * sign).astype(query.dtype)
+        elif self.fixed_scale <= 0:
+            query = query * (-1 if self.fixed_scale else 0)
+        rng = self.dropout_rng
+        return query, Scoring(
+            abs(self.fixed_scale) or 1.0,
+            size,
+            self.softcap,
+            Change.of(self.bias, self.function, sizes),
+            None if self.sinks is None else self.sinks.astype(wide)[None],
+            None if rng is None else Dropout.of(self.dropout_rate, rng, sizes),
+        )
+
+
+def check_options(
+    query: Any,
+    sizes: Sizes,
+    *,
+    scale: Any = None,
+    softcap: Any = None,
+    bias: Any = None,
+    score_fn: Any = None,
+    sinks: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+) -> ScoreOptions:
+    fixed, traced = query.shape[-1] ** -0.5, None
+    if isinstance(scale, jax.Array):
+        if scale.shape:
+            raise ValueError(f"scale must be a scalar, got shape {scale.shape}.")
+        fixed, traced = 1.0, scale
+    elif scale is not None:
+        fixed = static_number("scale", scale)
+    if sinks is not None and (sinks := _floats("sinks", sinks)).shape != (sizes.heads,):
+        raise ValueError(f"sinks must have shape (heads,) = ({sizes.heads},), got {sinks.shape}.")
+    rate = static_number("dropout_rate", dropout_rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}.")
+    return ScoreOptions(
+        fixed,
+        traced,
+        checked_softcap(softcap),
+        None if bias is None else _floats("bias", bias),
+        None if score_fn is None else _traced(score_fn, query, sizes),
+        sinks,
+        rate,
+        _random_key(dropout_rng, rate) if rate else None,
+    )
+
+
+def checked_softcap(softcap: Any) -> float | None:
+    if softcap is None:
+        return None
+    if (cap := static_number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}.")
+    return cap
+
+
+def static_number(name: str, value: Any, *, finite: bool = True) -> float:
+    if is_traced(value):
+        raise TypeError(f"{name} must be a Python number, got a traced value.")
+    is_scalar_array = isinstance(value, np.ndarray | np.generic | Array) and not value.shape
+    number = value.item() if is_scalar_array else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if finite and not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {value}.")
+    return float(number)
+
+
+def _floats(name: str, values: Any) -> Any:
+    array = values if isinstance(values, jax.ShapeDtypeStruct) else as_array(name, values)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        hint = " Pass a bool array as the mask." if array.dtype == bool else ""
+        raise TypeError(f"{name} must have a float dtype, got {array.dtype}.{hint}")
+    return array
+
+
+def _traced(score_fn: Any, query: Any, sizes: Sizes) -> ScoreFunction:
+    if isinstance(score_fn, Alibi):
+        score_fn = score_fn.for_call(*sizes[1:])
+    score = accumulator_dtype(jax.dtypes.canonicalize_dtype(query.dtype))
+    program, captured = trace("score_fn", score_fn, s=score, **dict.fromkeys("bhij", jnp.int32))
+    if not jnp.issubdtype(dtype := program.outputs[0].dtype, jnp.floating):
+        raise TypeError(f"score_fn must return a float, got {dtype}. For a mask, use from_fn().")
+    return ScoreFunction(program, captured)
+
+
+def _random_key(rng: Any, rate: float) -> Array:
+    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
+    is_key = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_key else dtype == jnp.uint32 and len(shape or ()) == 1):
+        came = repr(rng) if dtype is None else f"{dtype} of shape {shape}"
+        error = ValueError if rng is None else TypeError
+        raise error(
+            f"dropout_rng must be one JAX random key, as dropout_rate is {rate}, got {came}."
+        )
+    return rng
