@@ -1,18 +1,18 @@
 """Times jaxmask beside its peers, forward and forward plus backward, checking each result first."""
 
 import argparse
+import functools
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from benchmarks import ours
+from benchmarks import jobs, ours
 from benchmarks.cases import Case, Suite
-from benchmarks.measure import measure
+from benchmarks.measure import prepare
 from benchmarks.peers import PEERS
-from benchmarks.programs import compile_all
 from benchmarks.report import Row, Table, to_json
 from configs.reader import ConfigError, read, require
 
@@ -20,6 +20,7 @@ _CONFIGS = Path(__file__).parent.parent / "configs"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    jobs.share_the_device()
     parser = _parser()
     args = parser.parse_args(argv)
     try:
@@ -29,29 +30,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ConfigError, OSError) as error:
         parser.error(str(error))
 
-    peers = {name: PEERS[name] for name in args.peers}
-    start = time.perf_counter()
-    print("Compiling...", end=" ", file=sys.stderr, flush=True)
-    compiled = compile_all(cases, {ours.NAME: ours.contender, **peers})
-    print(f"took {time.perf_counter() - start:.0f} s.", file=sys.stderr, flush=True)
-
-    table, rows = Table(cases, list(peers)), []
+    table, rows = Table(cases, args.peers), []
+    print("Compiling...", file=sys.stderr, flush=True)
     print(table.header(), flush=True)
-    for programs in compiled:
-        results = measure(programs)
-        has_run = bool(results[ours.NAME].errors)
-        rows.append(
-            Row(programs.case, ours.implementation(programs.case) if has_run else "-", results)
-        )
+    for name, outcome in _outcomes(cases, args.peers, args.one_process):
+        if isinstance(outcome, jobs.JobFailed):
+            print(f"{name} failed: {outcome}", flush=True)
+            continue
+        rows.append(Row(*outcome))
         print(table.row(rows[-1]), flush=True)
         if args.json:  # After every row, so that a run which is cut short leaves its results.
             args.json.write_text(to_json(rows))
     print(table.footer(rows), flush=True)
 
-    bad = [row.case.name for row in rows if row.results[ours.NAME].status != "ok"]
+    good = {row.case.name for row in rows if row.results[ours.NAME].status == "ok"}
+    bad = [case.name for case in cases if case.name not in good]
     if bad:
         print(f"jaxmask failed or was wrong on {', '.join(bad)}.", file=sys.stderr)
     return 1 if bad else 0
+
+
+def _outcomes(
+    cases: Sequence[Case], peers: Sequence[str], one_process: bool
+) -> Iterator[tuple[str, Any]]:
+    entrants = {ours.NAME: ours.contender} | {name: PEERS[name] for name in peers}
+    if one_process or not jobs.suit_processes(len(cases)):
+        return jobs.run_here({"The suite": functools.partial(prepare, cases, entrants)})
+    return jobs.run_in_processes(
+        {case.name: functools.partial(prepare, [case], entrants) for case in cases}
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         help="run only these; with no name, jaxmask runs alone",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    jobs.add_flag(parser)
     return parser
 
 

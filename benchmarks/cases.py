@@ -88,6 +88,16 @@ class Case:
             seen &= (query < length) & (key < length)
         return seen
 
+    def changed_scores(
+        self,
+        scores: Float[Array, "..."],
+        head: Int[Array, "..."],
+        query: Int[Array, "..."],
+        key: Int[Array, "..."],
+    ) -> Float[Array, "..."]:
+        """What the softmax gets in place of the scaled products."""
+        return self.softcap * jnp.tanh(scores / self.softcap) if self.softcap else scores
+
     def visible_pairs(self) -> int:
         """How many pairs of the whole batch are visible to one head, counted in linear time."""
         query, length = np.arange(self.tokens), self.row_lengths()[:, None]

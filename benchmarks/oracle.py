@@ -21,7 +21,7 @@ Sample = Float32[Array, "picks T group dim"]
 def expected(case: Case, operands: tuple[Array, ...]) -> tuple[Sample, ...]:
     """The output and the three gradients, on the sample."""
     *qkv, cotangent = (_sample(case, x) for x in operands)
-    attend = functools.partial(jax.vmap(functools.partial(_attend, case)), _picks(case)[0])
+    attend = functools.partial(jax.vmap(functools.partial(_attend, case)), *_picks(case))
     out, pull_back = jax.vjp(attend, *qkv)
     return out, *pull_back(cotangent)
 
@@ -55,18 +55,19 @@ def _sample(case: Case, x: Float[Array, "batch T heads dim"]) -> Sample:
 def _attend(
     case: Case,
     row: Int32[Array, ""],
+    key_head: Int32[Array, ""],
     query: Float32[Array, "T group dim"],
     key: Float32[Array, "T 1 dim"],
     value: Float32[Array, "T 1 dim"],
 ) -> Float32[Array, "T group dim"]:
-    tokens = jnp.arange(case.tokens)
+    tokens, group = jnp.arange(case.tokens), query.shape[1]
+    head_indices = key_head * group + jnp.arange(group)[:, None]
 
     @jax.checkpoint  # So that the backward pass too holds one chunk's scores at a time.
     def one_query(item: tuple[Array, Array]) -> Float32[Array, "group dim"]:
         index, heads = item
         scores = jnp.matmul(heads, key[:, 0].T, precision="highest") / math.sqrt(case.dim)
-        if case.softcap:
-            scores = case.softcap * jnp.tanh(scores / case.softcap)
+        scores = case.changed_scores(scores, head_indices, index, tokens)
         seen = case.visible(row, index, tokens)
         weights = jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen
         return jnp.matmul(weights, value[:, 0], precision="highest")

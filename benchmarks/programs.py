@@ -15,6 +15,9 @@ from benchmarks.contender import Contender
 
 Entrants = Mapping[str, Callable[[Case], Contender]]
 
+# For programs that only make or check results: autotuning them takes longer than running them.
+UNTUNED = {"xla_gpu_autotune_level": 0}
+
 
 class Entry(NamedTuple):
     """One contender's programs for one case."""
@@ -25,11 +28,17 @@ class Entry(NamedTuple):
     defines_padding: bool
 
 
-class Programs(NamedTuple):
-    case: Case
+class Oracle(NamedTuple):
+    """The programs that make a case's inputs and judge its results."""
+
     operands: Future[Compiled]
     expected: Future[Compiled]
     errors: Future[Compiled]
+
+
+class Programs(NamedTuple):
+    case: Case
+    oracle: Oracle
     entries: dict[str, Entry | Exception]
 
 
@@ -48,27 +57,34 @@ def _start_case(pool: Executor, queue: Executor, case: Case, entrants: Entrants)
             entries[name] = _start_entry(queue if contender.holds_scores else pool, case, contender)
         except Exception as error:  # Reported in the case's row.
             entries[name] = error
+    return Programs(case, start_oracle(pool, case), entries)
+
+
+def start_oracle(pool: Executor, case: Case) -> Oracle:
     query, key, value, _ = operands = case.operands()
     expected = functools.partial(oracle.expected, case)
     errors = functools.partial(oracle.errors, case)
-    return Programs(
-        case,
-        _start(pool, case.random_operands, jax.random.key(0)),
-        _start(pool, expected, operands),
-        _start(pool, errors, (query, query, key, value), jax.eval_shape(expected, operands), True),
-        entries,
+    got, want = (query, query, key, value), jax.eval_shape(expected, operands)
+    return Oracle(
+        start(pool, case.random_operands, jax.random.key(0), timed=False),
+        start(pool, expected, operands, timed=False),
+        start(pool, errors, got, want, True, timed=False),
     )
 
 
 def _start_entry(pool: Executor, case: Case, contender: Contender) -> Entry:
     arguments = case.operands(), jax.eval_shape(contender.mask_inputs)
     return Entry(
-        _start(pool, contender.mask_inputs),
-        _start(pool, contender.forward, *arguments),
-        _start(pool, contender.forward_backward, *arguments),
+        start(pool, contender.mask_inputs),
+        start(pool, contender.forward, *arguments),
+        start(pool, contender.forward_backward, *arguments),
         contender.defines_padding,
     )
 
 
-def _start(pool: Executor, function: Callable[..., Any], *arguments: Any) -> Future[Compiled]:
-    return pool.submit(jax.jit(function).lower(*arguments).compile)
+def start(
+    pool: Executor, function: Callable[..., Any], *arguments: Any, timed: bool = True
+) -> Future[Compiled]:
+    """Lowers now and compiles in `pool`, without autotuning unless the program is `timed`."""
+    options = None if timed else UNTUNED
+    return pool.submit(jax.jit(function).lower(*arguments).compile, options)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -92,22 +91,21 @@ class Table:
 
 
 def to_json(rows: Sequence[Row]) -> str:
-    def result(result: Result) -> dict[str, Any]:
-        # JSON has no NaN or inf.
-        errors = {part: e if math.isfinite(e) else None for part, e in result.errors.items()}
-        return dataclasses.asdict(result) | {"errors": errors}
-
     cases = [
         {
             "case": dataclasses.asdict(row.case),
             "implementation": row.implementation,
             "teraflops": {which: row.teraflops(which) for which in PASSES},
-            "results": {name: result(value) for name, value in row.results.items()},
+            "results": {name: value.as_json() for name, value in row.results.items()},
         }
         for row in rows
     ]
-    device = jax.devices()[0].device_kind
-    return json.dumps({"device": device, "jax": jax.__version__, "cases": cases}, indent=2) + "\n"
+    return json_document(cases=cases)
+
+
+def json_document(**contents: Any) -> str:
+    machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    return json.dumps(machine | contents, indent=2) + "\n"
 
 
 def _times(ratio: float | None) -> str:
