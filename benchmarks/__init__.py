@@ -1,1 +1,2 @@
-"""jaxmask's speed beside its peers' (`python -m benchmarks`) and its memory (`.memory`)."""
+"""jaxmask's speed beside its peers' (`python -m benchmarks`), what arbitrary masks and score
+options cost (`.features`), and its memory (`.memory`)."""

@@ -1,18 +1,25 @@
 """The benchmark's cases, checker, peers and command. No test asserts a time."""
 
 import dataclasses
+import functools
 import json
+import os
 import re
+import sys
+import time
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import memory, oracle, ours, peers, timing
+import jaxmask as jm
+from benchmarks import jobs, memory, oracle, ours, peers, timing
 from benchmarks.__main__ import main
 from benchmarks.cases import Case, Suite
 from benchmarks.contender import CannotRun, Contender
+from benchmarks.features import __main__ as features
+from benchmarks.features import flex, plan, positional, reproducible, scores, variants
 from configs.reader import ConfigError, read
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -207,3 +214,90 @@ def test_temporaries_grow_in_line_with_the_tokens(capsys):
     memory.main([])
     ratio = re.search(r"10 times the tokens take (\S+) times", capsys.readouterr().out)[1]
     assert 1 < float(ratio) <= 11
+
+
+def job(*measurements):
+    return functools.partial(list, measurements)
+
+
+def test_a_job_that_raises_or_crashes_leaves_the_others_their_results():
+    work = {
+        "cannot prepare": functools.partial(int, "x"),
+        "crashes": job(functools.partial(os._exit, 3), int),
+        "runs": job(int, os.getpid),
+    }
+    raised, crashed, first, pid = (outcome for _, outcome in jobs.run_in_processes(work))
+    assert "ValueError" in str(raised)
+    assert "ended with code 3" in str(crashed)
+    assert first == 0
+    assert pid != os.getpid()
+
+
+def test_a_job_that_hangs_is_given_up():
+    work = {"hangs": job(functools.partial(time.sleep, 600))}
+    ((_, outcome),) = jobs.run_in_processes(work, patience=0.5)
+    assert "too long" in str(outcome)
+
+
+@pytest.mark.parametrize("make", variants.VARIANTS)
+def test_a_recipe_is_timed_on_the_mask_that_its_peer_gets(make):
+    case = make(Case("", batch=1, tokens=256, heads=1, kv_heads=1, dim=8))
+    got = jax.jit(lambda: case.mask().to_array(256, 256)[0])()
+    np.testing.assert_array_equal(got, visible(case))
+
+
+def test_the_checker_of_scores_rejects_a_wrong_scale_and_a_wrong_mask():
+    case = Case("", batch=1, tokens=8, heads=3, kv_heads=3, dim=4, dtype="float32")
+    query, key = operands(case)[:2]
+    error = jax.jit(lambda got: scores.error(case, got, query, key))
+    got = np.where(np.tri(8), np.einsum("bthd,bshd->bhts", query, key) / 2, -np.inf)
+    assert error(got) < 1e-6 < 0.1 < error(2 * got)
+    got[0, 1, 0, 1] = 0  # A head that is not in the sample.
+    assert error(got) == np.inf
+
+
+def test_runs_are_compared_by_their_bits():
+    results = iter([0.0, -0.0, *[0.0] * 28])
+    assert reproducible.equal_runs(lambda: (np.float32([next(results)]),)) == 29
+
+
+@pytest.fixture
+def run_features(tmp_path, monkeypatch):
+    """Runs a section on one of its masks, with the backend that is quickest to compile."""
+    monkeypatch.setattr(
+        jm, "attention", functools.partial(jm.attention, implementation="reference")
+    )
+    monkeypatch.setattr(plan, "_FORMS", {"from_fn": plan._FORMS["from_fn"]})
+    monkeypatch.setattr(flex, "VARIANTS", [variants.alibi])
+    both = positional.causal_and_window
+    monkeypatch.setattr(positional, "causal_and_window", lambda case: both(case)[1:])
+    monkeypatch.setattr(timing, "_BURST_SECONDS", 0)
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+    def run(section):
+        path = tmp_path / "out.json"
+        flags = "--tokens", "64", "--heads", "2", "--one-process", "--json", str(path)
+        return features.main([section, *flags]), json.loads(path.read_text())["sections"][section]
+
+    return run
+
+
+@pytest.mark.parametrize(("section", "count"), [("plan", 3), ("scores", 1), ("reproducible", 1)])
+def test_a_section_checks_and_times_every_contender(run_features, section, count):
+    status, rows = run_features(section)
+    assert (status, len(rows)) == (0, count)
+    assert all(result["ratio"] for row in rows for result in row["results"].values())
+
+
+def test_without_torch_flex_gets_a_dash(run_features, capsys):
+    status, (row,) = run_features("flex")
+    assert (status, row["results"]["jaxmask"]["status"]) == (0, "ok")
+    assert "torch is not installed" in capsys.readouterr().out
+
+
+def test_a_fault_of_jaxmask_fails_a_section(run_features, monkeypatch):
+    monkeypatch.setattr(scores, "_ours", scores._write)
+    monkeypatch.setattr(scores, "_write", lambda *_: 1 / 0)
+    status, (row,) = run_features("scores")
+    assert status == 1
+    assert [result["status"] for result in row["results"].values()] == ["wrong", "ok", "failed"]

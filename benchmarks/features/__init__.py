@@ -1,0 +1,1 @@
+"""What arbitrary masks and the score options cost: `python -m benchmarks.features --help`."""
