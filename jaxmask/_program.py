@@ -92,12 +92,10 @@ def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
     captured = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
 
     def convert(atom: Any) -> Any:
+        aval = atom.aval
         if isinstance(atom, core.Literal):
-            value = np.asarray(atom.val)
-            return Literal(atom.val, atom.aval.dtype, (atom.aval, value.tobytes()))
-        return variables.setdefault(
-            atom, Variable(len(variables), atom.aval.shape, atom.aval.dtype)
-        )
+            return Literal(atom.val, aval.dtype, (aval, np.asarray(atom.val).tobytes()))
+        return variables.setdefault(atom, Variable(len(variables), aval.shape, aval.dtype))
 
     def all_of(atoms: Any) -> tuple[Any, ...]:
         return tuple(map(convert, atoms))

@@ -5,17 +5,18 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxmask import _call
 from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
+from jaxmask._call import as_mask
 from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
+from jaxmask._scores.options import checked_softcap
 
 __all__ = ["MultiHeadAttention"]
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """`flax.nnx.MultiHeadAttention` for training, with a `Mask` in place of a dense array.
+    """`flax.nnx.MultiHeadAttention` for training, which takes a `Mask` as well as a dense array.
 
     It has Flax's constructor arguments and parameter tree, so checkpoints load either way.
     Decoding, attention dropout, `sow_weights` and `attention_fn` are not supported, and raise.
@@ -37,7 +38,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def __init__(
         self,
         *args: Any,
-        mask: Mask | None = None,
+        mask: Mask | Array | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         implementation: Implementation | None = None,
@@ -49,9 +50,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 f"{kwargs['attention_fn']!r}."
             )
         super().__init__(*args, **kwargs)
-        self.mask = nnx.data(None if mask is None else _call.as_mask(mask))
+        self.mask = nnx.data(None if mask is None else as_mask(mask))
         self.scale = scale
-        self.softcap = _call.checked_softcap(softcap)
+        self.softcap = checked_softcap(softcap)
         self.implementation: Implementation | None = implementation
 
     def __call__(  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -60,7 +61,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         inputs_k: Float[Array, "*batch S kv_features"] | None = None,
         inputs_v: Float[Array, "*batch S kv_features"] | None = None,
         *,
-        mask: Mask | None = None,
+        mask: Mask | Array | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
@@ -92,7 +93,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         for extra in (self.mask, causal(align="top_left") if is_causal else None):
             if extra is not None:
-                mask = extra if mask is None else extra & _call.as_mask(mask)
+                mask = extra if mask is None else extra & as_mask(mask)
         options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
         out = attention(query, key, value, mask, implementation=self.implementation, **options)
         return self.out(out, out_sharding=out_sharding)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, UInt32
@@ -21,8 +22,8 @@ from jaxmask._masks.frame import Frame, Sizes
 class PackedMask(Mask):
     """A mask of fixed lengths, made by `Mask.pack` or from stored `words` and the number of keys.
 
-    Key `j` is bit `j % 32` of word `j // 32` in its query's row. Index it with ints to read a
-    pair, or with slices for another `PackedMask`; keys can be cut only between words.
+    Key `j` is bit `j % 32` of word `j // 32` in its query's row. An index with ints in it reads
+    bools. Slices alone give another `PackedMask`, and can cut the keys only between words.
 
     >>> import jaxmask as jm
     >>> packed = jm.causal().pack(40, 40)
@@ -84,12 +85,15 @@ class PackedMask(Mask):
         *lead, keys = index = self._full_index(index)
         if all(isinstance(part, slice) for part in index):
             return self._slice(lead, keys)
-        if any(isinstance(part, slice) for part in index):
-            raise IndexError(f"index must be all ints for a pair, or all slices, got {index}.")
         for part, size in zip(index, self.shape, strict=True):
+            if isinstance(part, slice):
+                continue
             part = arguments.integers("index", part)
             if not is_traced(part) and ((part < -size) | (part >= size)).any():
                 raise IndexError(f"index must lie within the shape {self.shape}, got {index}.")
+        if isinstance(keys, slice):
+            bit, word = bits.layout(self._kv_len).coordinates(np.arange(self._kv_len)[keys])
+            return (self.words[*lead][..., word + 0 * bit] >> bit.astype(np.uint32)) & 1 == 1
         key = jnp.asarray(keys, jnp.int32) % self._kv_len
         bit, word = bits.layout(self._kv_len).coordinates(key)
         return (self.words[*lead, word] >> jnp.asarray(bit, jnp.uint32)) & 1 == 1

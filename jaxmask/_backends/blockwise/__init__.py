@@ -8,4 +8,5 @@ from jaxmask._backends.passes import Passes
 
 @functools.cache
 def passes(platform: str) -> Passes:
-    return Passes(*(functools.partial(run, platform) for run in (forward, backward, score)))
+    bind = functools.partial
+    return Passes(bind(forward, platform), bind(backward, platform), bind(score, platform))

@@ -89,9 +89,10 @@ class Tile(NamedTuple):
         size = *x.shape[:2], *map(min, x.shape[2:], self.walk.shape[:2])
         return lax.dynamic_slice(x, self.corner(x), size, allow_negative_indices=False)
 
-    def indices(self) -> tuple[Int32[Array, "rows"], ...]:
+    def indices(self) -> tuple[Int32[Array, "rows"], Int32[Array, "columns"]]:
         places = zip((self.row, self.column), self.walk.shape[:2], strict=True)
-        return tuple(tile * size + jnp.arange(size, dtype=jnp.int32) for tile, size in places)
+        i, j = (tile * size + jnp.arange(size, dtype=jnp.int32) for tile, size in places)
+        return i, j
 
     def visible(self) -> Bool[Array, "1 #heads rows columns"]:
         rows, columns = self.walk.shape[:2]
