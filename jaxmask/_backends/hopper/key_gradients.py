@@ -246,6 +246,7 @@ class _Kernel(NamedTuple):
 
         if self.dq is None:
             add_dk()
+            plgpu.commit_smem()  # The copy engine must not overtake the reads of lse and delta.
             plgpu.wgmma_wait(1)
             scratch.d_outs.release(step)
         else:
