@@ -13,25 +13,66 @@ import jaxmask as jm
 from tests import data, oracle
 from tests.compiling import quick_jit
 
-not_interpreted = pytest.mark.not_interpreted
+not_interpreted, kernels_only = pytest.mark.not_interpreted, pytest.mark.kernels_only
 
 # With 16-bit inputs, the most that errors may be as multiples of dense attention's.
 ERROR_RATIO = 2  # In the Frobenius norm.
 WORST_ELEMENT_RATIO = 4  # So that one wrong row cannot hide among many right ones.
 
 
-def with_gradients(attend, x):
-    """Runs `attend(q, k, v)`, which gives the output and the lse, forward and backward."""
-    if x.d_lse is None:
-        out, pull_back, lse = jax.vjp(attend, x.q, x.k, x.v, has_aux=True)
-        return oracle.Result(out, lse, *pull_back(x.d_out))
-    (out, lse), pull_back = jax.vjp(attend, x.q, x.k, x.v)
-    return oracle.Result(out, lse, *pull_back((x.d_out, x.d_lse)))
+STATIC_OPTIONS = "implementation", "scale", "softcap", "dropout_rate", "reproducible"
 
 
-@functools.partial(quick_jit, static_argnames=("implementation", "scale", "softcap"))
+def large(*values):
+    return pytest.param(*values, marks=not_interpreted)
+
+
+def for_a_gpu(*values):
+    """A case that only the kernels treat differently from the others."""
+    return pytest.param(*values, marks=[not_interpreted, kernels_only])
+
+
+def with_gradients(attend, x, **options):
+    """Runs `attend(q, k, v, **options)`, which gives the output and the lse, forward and backward.
+
+    `bias`, `sinks` and the tables of `score_fn`, a `score_changes.Change`, get gradients too.
+    """
+    learned = {name: options.pop(name) for name in ("bias", "sinks", "score_fn") if name in options}
+
+    def run(q, k, v, learned):
+        if "score_fn" in learned:
+            learned = learned | {"score_fn": learned["score_fn"].score_fn()}
+        out, lse = attend(q, k, v, **learned, **options)
+        return (out, None if x.d_lse is None else lse), lse
+
+    (out, _), pull_back, lse = jax.vjp(run, *x[:3], learned, has_aux=True)
+    *d_operands, d = pull_back((x.d_out, x.d_lse))
+    dtables = d["score_fn"].tables if "score_fn" in d else None
+    return oracle.Result(out, lse, *d_operands, None, d.get("bias"), d.get("sinks"), dtables)
+
+
+@functools.partial(quick_jit, static_argnames=STATIC_OPTIONS)
 def _run(x, mask, **options):
-    return with_gradients(functools.partial(jm.attention, mask=mask, return_lse=True, **options), x)
+    return with_gradients(jm.attention, x, mask=mask, return_lse=True, **options)
+
+
+@functools.partial(quick_jit, static_argnums=(0, 1))
+def kept_pairs(shape, rate, rng):
+    """Which of `(*batch, heads, T, S)` pairs survive dropout, as the reference shows them."""
+    *batch, heads, T, S = shape
+    q, k = jnp.zeros((*batch, T, heads, 1)), jnp.zeros((*batch, S, 1, 1))
+    options = {"dropout_rate": rate, "dropout_rng": rng, "implementation": "reference"}
+    return jm.attention_weights(q, k, **options) > 0
+
+
+def for_the_oracle(rule, x, *, dropout_rate=0.0, dropout_rng=None, reproducible=False, **options):
+    """Turns a rule and attention's options into the oracle's."""
+    *batch, T, heads, _ = x.q.shape
+    S = x.k.shape[-3]
+    if dropout_rate:
+        kept = kept_pairs((*batch, heads, T, S), dropout_rate, dropout_rng)
+        options["dropout"] = np.asarray(kept) / (1 - dropout_rate)
+    return options | {"visible": rule.visible(T, S, tuple(batch), heads)}
 
 
 @dataclass(frozen=True)
@@ -58,16 +99,18 @@ class Backend:
 
     def assert_accurate(self, got, rule, x, **options):
         """Judges those of `got`'s output, lse and gradients that are not None."""
-        visible = rule.visible(x.q.shape[-3], x.k.shape[-3])
+        options = for_the_oracle(rule, x, **options)
         expect = functools.partial(
-            oracle.attention, *x[:3], visible, d_out=x.d_out, d_lse=x.d_lse, **options
+            oracle.attention, *x[:3], d_out=x.d_out, d_lse=x.d_lse, **options
         )
         dtype, exact = x.q.dtype, expect()
         dense = expect(round_to=dtype) if dtype.itemsize == 2 else None
         if got.lse is not None:
-            _assert_lse(got.lse, exact.lse, is_capped="softcap" in options and dense is not None)
+            may_use_tanh = "softcap" in options or "score_fn" in options
+            _assert_lse(got.lse, exact.lse, is_capped=may_use_tanh and dense is not None)
+        assert_score_gradients(got, exact, dtype, **options)
 
-        live_queries, live_keys = _live_tokens(visible)
+        live_queries, live_keys = _live_tokens(options["visible"], kv_heads=x.k.shape[-2])
         for name in ("out", "dq", "dk", "dv"):
             if getattr(got, name) is None:
                 continue
@@ -93,9 +136,31 @@ class Backend:
         assert error[worst] <= WORST_ELEMENT_RATIO * dense_error.max(), f"{name} at {worst}"
 
 
-def _live_tokens(visible):
+def assert_score_gradients(got, exact, dtype, *, bias=None, sinks=None, **_):
+    """These are sums that may have too few elements to compare with dense attention's errors."""
+    for name, primal in {"dbias": bias, "dsinks": sinks}.items():
+        if (result := getattr(got, name)) is not None:
+            assert result.dtype == primal.dtype, name
+            assert_near(name, result, getattr(exact, name), dtype)
+    for index, result in enumerate(got.dtables or ()):
+        assert_near(f"the gradient of table {index}", result, exact.dtables[index], dtype)
+
+
+def assert_near(name, result, right, operand_dtype):
+    """Bounds the relative error by what the coarser of the two dtypes allows."""
+    tolerance = 0.015 if 2 in (result.dtype.itemsize, np.dtype(operand_dtype).itemsize) else 1e-4
+    assert result.shape == right.shape, name
+    result = np.asarray(result, np.float64)
+    _assert_close(name, result, right, 2 * tolerance)
+    assert np.linalg.norm(result - right) <= tolerance * np.linalg.norm(right), name
+
+
+def _live_tokens(visible, kv_heads):
     """Which queries see a key and which keys are seen, shaped to broadcast as the operands do."""
-    return (visible.any(axis).mT[..., None] for axis in (-1, -2))
+    queries, keys = visible.any(-1), visible.any(-2)
+    if keys.shape[-2] > 1:
+        keys = keys.reshape(*keys.shape[:-2], kv_heads, -1, keys.shape[-1]).any(-2)
+    return queries.mT[..., None], keys.mT[..., None]
 
 
 def _assert_close(name, result, right, tolerance):

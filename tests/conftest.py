@@ -37,6 +37,7 @@ def pytest_configure(config):
         # The interpreter's threads block inside XLA's pool, and deadlock if that is small.
         os.environ.setdefault("PJRT_NPROC", "32")
     config.addinivalue_line("markers", "not_interpreted: too much work for Pallas's interpreter")
+    config.addinivalue_line("markers", "kernels_only: nothing new to the jnp backends")
 
 
 def pytest_generate_tests(metafunc):
@@ -81,9 +82,15 @@ def on_cpu():
 
 
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_redundant(item)]
     for item in items:
         if reason := _reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _is_redundant(item):
+    is_marked = item.get_closest_marker("kernels_only")
+    return is_marked and item.callspec.params["implementation"] != "pallas"
 
 
 def _reason_to_skip(item):

@@ -38,3 +38,15 @@ def integers(stop, *shape, seed=0):
 def holes(*shape, seed=0):
     """False for about a fifth of the tokens."""
     return integers(5, *shape, seed=seed) > 0
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([1, seed]).normal(size=shape).astype(dtype)
+
+
+def patches(*shape, size, seed=0):
+    """Squares of pairs, each wholly hidden, wholly visible or random."""
+    *leading, T, S = shape
+    kinds = integers(3, *leading, -(-T // size), -(-S // size), seed=seed)
+    kinds = kinds.repeat(size, -2).repeat(size, -1)[..., :T, :S]
+    return kinds + integers(2, *shape, seed=seed + 1) > 1

@@ -18,12 +18,13 @@ class Result(NamedTuple):
     dk: np.ndarray | None = None
     dv: np.ndarray | None = None
     dscale: np.ndarray | None = None
+    dbias: np.ndarray | None = None
+    dsinks: np.ndarray | None = None
+    dtables: tuple[np.ndarray, ...] | None = None
 
 
-def attention(
-    q, k, v, visible=True, *, d_out=None, d_lse=None, scale=None, softcap=None, round_to=None
-):
-    """Gives gradients only if there is a `d_out`.
+def attention(q, k, v, visible=True, *, d_out=None, d_lse=None, round_to=None, **options):
+    """Takes the options of `Weights`, and gives gradients only if there is a `d_out`.
 
     With a 16-bit dtype as `round_to`, it makes the errors of ordinary dense attention in that
     dtype: scores and softmax stay wide, but weights, outputs and their gradients are rounded.
@@ -32,29 +33,66 @@ def attention(
     def rounded(x):
         return x if round_to is None else x.astype(round_to).astype(np.float64)
 
-    q, k, v = map(_swap_tokens_and_heads, (q, k, v))
-    kv_heads = k.shape[-3]
-    k, v = (np.repeat(x, q.shape[-3] // kv_heads, axis=-3) for x in (k, v))
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-
-    products = q @ k.mT
-    scores, slope = _capped(scale * products, softcap)
-    weights, lse = _softmax(scores, visible)
-    out = _swap_tokens_and_heads(rounded(rounded(weights) @ v))
+    weights, kv_heads = Weights(q, k, visible, **options), v.shape[-2]
+    v = _for_each_query_head(v, q.shape[-2])
+    out = _swap_tokens_and_heads(rounded(rounded(weights.values) @ v))
     if d_out is None:
-        return Result(out, lse.mT)
+        return Result(out, weights.lse.mT)
 
     d_out = _swap_tokens_and_heads(d_out)
-    d_lse = 0.0 if d_lse is None else np.asarray(d_lse, np.float64).mT[..., None]
-    d_weights = rounded(d_out @ v.mT)
-    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True) + d_lse)
-    d_scaled = d_scores * slope
-    d_products = scale * d_scaled
-    dq = d_products @ k
-    dk = _sum_groups(d_products.mT @ q, kv_heads)
-    dv = _sum_groups(rounded(weights).mT @ d_out, kv_heads)
-    dq, dk, dv = (_swap_tokens_and_heads(rounded(x)) for x in (dq, dk, dv))
-    return Result(out, lse.mT, dq, dk, dv, (d_scaled * products).sum())
+    d_lse = 0.0 if d_lse is None else np.asarray(d_lse, np.float64).mT
+    result = weights.pull_back(rounded(d_out @ v.mT), d_lse)
+    dv = _for_each_key_head(rounded(weights.values).mT @ d_out, kv_heads)
+    return result._replace(out=out, dq=rounded(result.dq), dk=rounded(result.dk), dv=rounded(dv))
+
+
+class Scores:
+    """`values` is `(*batch, heads, T, S)`. `score_fn` is a `score_changes.Change`."""
+
+    def __init__(self, q, k, *, scale=None, softcap=None, bias=None, score_fn=None):
+        self.q, self.k = _swap_tokens_and_heads(q), _for_each_query_head(k, q.shape[-2])
+        self.kv_heads, self.bias, self.score_fn = k.shape[-2], bias, score_fn
+        self.scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+        self.products = self.q @ self.k.mT
+        capped, self.cap_slope = _capped(self.scale * self.products, softcap)
+        self.biased = capped if bias is None else capped + np.asarray(bias, np.float64)
+        self.values = self.biased if score_fn is None else score_fn.apply(self.biased)
+
+    def pull_back(self, d_scores):
+        dtables = dbias = None
+        if self.score_fn is not None:
+            d_scores, dtables = self.score_fn.pull_back(self.biased, d_scores)
+        if self.bias is not None:
+            dbias = _sum_to_shape(d_scores, np.shape(self.bias))
+        d_scaled = d_scores * self.cap_slope
+        dq = self.scale * _swap_tokens_and_heads(d_scaled @ self.k)
+        dk = self.scale * _for_each_key_head(d_scaled.mT @ self.q, self.kv_heads)
+        dscale = (d_scaled * self.products).sum()
+        return Result(self.values, None, dq, dk, dscale=dscale, dbias=dbias, dtables=dtables)
+
+
+class Weights:
+    """Also takes the options of `Scores`. `dropout` is the factor of each weight."""
+
+    def __init__(self, q, k, visible=True, *, sinks=None, dropout=1.0, **options):
+        self.scores, self.dropout = Scores(q, k, **options), dropout
+        self.sinks = None if sinks is None else np.asarray(sinks, np.float64)[:, None]
+        scores = np.where(visible, self.scores.values, -np.inf)
+        if sinks is not None:
+            one_more = np.broadcast_to(self.sinks[..., None], (*scores.shape[:-1], 1))
+            scores = np.concatenate([scores, one_more], -1)
+        softmax, self.lse = _softmax(scores)
+        self.of_keys, self.of_sinks = np.split(softmax, [k.shape[-3]], -1)
+        self.values = self.of_keys * dropout
+
+    def pull_back(self, d_weights, d_lse=0.0):
+        d_weights = d_weights * self.dropout
+        for_the_row = (d_lse - (self.of_keys * d_weights).sum(-1))[..., None]
+        result = self.scores.pull_back(self.of_keys * (d_weights + for_the_row))
+        if self.sinks is not None:
+            dsinks = _sum_to_shape(self.of_sinks * for_the_row, (len(self.sinks), 1, 1))
+            result = result._replace(dsinks=dsinks.ravel())
+        return result._replace(out=self.values, lse=self.lse.mT)
 
 
 def _swap_tokens_and_heads(x):
@@ -69,9 +107,8 @@ def _capped(scores, softcap):
     return softcap * tanh, 1 - tanh**2
 
 
-def _softmax(scores, visible):
+def _softmax(scores):
     """The weights and the lse. A row that sees nothing gets zeros and -inf."""
-    scores = np.where(visible, scores, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     is_empty = np.isneginf(peak)
     exponentials = np.exp(scores - np.where(is_empty, 0, peak))
@@ -79,6 +116,16 @@ def _softmax(scores, visible):
     return exponentials / total, (peak + np.log(total))[..., 0]
 
 
-def _sum_groups(x, kv_heads):
+def _for_each_query_head(x, heads):
+    return np.repeat(_swap_tokens_and_heads(x), heads // x.shape[-2], axis=-3)
+
+
+def _for_each_key_head(x, kv_heads):
     *batch, heads, tokens, dim = x.shape
-    return x.reshape(*batch, kv_heads, heads // kv_heads, tokens, dim).sum(-3)
+    sums = x.reshape(*batch, kv_heads, heads // kv_heads, tokens, dim).sum(-3)
+    return _swap_tokens_and_heads(sums)
+
+
+def _sum_to_shape(x, shape):
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(axis for axis, n in enumerate(padded) if n == 1)).reshape(shape)

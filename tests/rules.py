@@ -8,21 +8,25 @@ the dense array that it must equal:
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxmask as jm
 
 
 class Grid(NamedTuple):
-    """Lengths, and any positions that replace the default ones."""
+    """Sizes, and any positions that replace the default ones."""
 
     T: int
     S: int
+    batch: tuple[int, ...] = ()
+    heads: int = 1
     q_positions: np.ndarray | None = None
     kv_positions: np.ndarray | None = None
 
@@ -39,9 +43,9 @@ class Rule:
     mask: Callable[[], jm.Mask]
     on: Callable[[Grid], np.ndarray]
 
-    def visible(self, T, S):
-        """Bool `(*batch, 1, T, S)`, with only the batch dims that the rule's arrays have."""
-        return (self.on(Grid(T, S)) & np.ones((T, S), bool))[..., None, :, :]
+    def visible(self, T, S, batch=(), heads=1):
+        """Bool `(*batch, heads or 1, T, S)`, with only the batch dims that the rule depends on."""
+        return self.on(Grid(T, S, batch, heads)) & np.ones((1, T, S), bool)
 
     def __repr__(self):
         return self.text
@@ -92,15 +96,15 @@ def _meaning_of_mask(meaning):
 
 
 def _per_query(values):
-    return np.asarray(values)[..., :, None]
+    return np.asarray(values)[..., None, :, None]
 
 
 def _per_key(values):
-    return np.asarray(values)[..., None, :]
+    return np.asarray(values)[..., None, None, :]
 
 
 def _per_row(size):
-    return np.asarray(-1 if size is None else size, np.int64)[..., None, None]
+    return np.asarray(-1 if size is None else size, np.int64)[..., None, None, None]
 
 
 EVERYTHING = Rule("None", lambda: None, lambda grid: np.True_)
@@ -155,3 +159,22 @@ def padding(grid, kv_valid=None, q_valid=None, q_lengths=None, kv_lengths=None):
     if kv_lengths is not None:
         real = real & (_per_key(np.arange(grid.S)) < _per_row(kv_lengths))
     return real
+
+
+@_meaning_of_mask
+def from_array(grid, array):
+    return np.asarray(array) == 1
+
+
+def from_fn(function, *tables):
+    """`function(b, h, p, r, *tables)` must run on NumPy's arrays as well as on JAX's."""
+
+    def mask():
+        closed_over = [jnp.asarray(table) for table in tables]
+        return jm.from_fn(lambda b, h, p, r: function(b, h, p, r, *closed_over))
+
+    def on(grid):
+        b = _per_row(np.arange(math.prod(grid.batch)).reshape(grid.batch))
+        return function(b, np.arange(grid.heads)[:, None, None], *grid.positions(), *tables)
+
+    return Rule(f"from_fn({', '.join([function.__name__, *map(repr, tables)])})", mask, on)

@@ -5,9 +5,9 @@ import operator
 import numpy as np
 from hypothesis import strategies as st
 
-from tests import rules
+from tests import data, rules
 
-BATCH = 3
+BATCH, HEADS = 3, 2
 
 
 def _arrays(elements):
@@ -55,7 +55,33 @@ def _token_values(T, S):
     )
 
 
-def expressions(T, S, max_leaves=5):
+def _stripes(b, h, p, r, periods):
+    return (p - r + b) % periods[h] < 3
+
+
+def _looked_up(b, h, p, r, flags):
+    return flags[b, r % flags.shape[1]] | (p == r)
+
+
+def pair_masks(T, S):
+    shapes = [(T, S), (BATCH, HEADS, T, S), (BATCH, 1, 1, S), (HEADS, 1, S), (BATCH, 1, T, 1)]
+    seeds = st.integers(0, 99)
+    arrays = st.builds(
+        lambda shape, size, seed: data.patches(*shape, size=size, seed=seed),
+        *(st.sampled_from(shapes), st.integers(1, S), seeds),
+    )
+    periods = st.lists(st.integers(1, 2 * S), min_size=HEADS, max_size=HEADS).map(np.array)
+    flags = seeds.map(lambda seed: data.holes(BATCH, S, seed=seed))
+    return st.one_of(
+        st.builds(rules.from_array, arrays),
+        st.builds(rules.from_fn, st.just(_stripes), periods),
+        st.builds(rules.from_fn, st.just(_looked_up), flags),
+    )
+
+
+def expressions(T, S, max_leaves=5, with_pairs=True):
+    """`with_pairs` adds arrays and functions, which may differ by head."""
+
     def extend(parts):
         q, kv = st.none() | positions(T), st.none() | positions(S)
         return st.one_of(
@@ -65,4 +91,7 @@ def expressions(T, S, max_leaves=5):
             st.builds(rules.Rule.with_positions, parts, q, kv),
         )
 
-    return st.recursive(_ranges(T, S) | _token_values(T, S), extend, max_leaves=max_leaves)
+    leaves = (
+        _ranges(T, S) | _token_values(T, S) | (pair_masks(T, S) if with_pairs else st.nothing())
+    )
+    return st.recursive(leaves, extend, max_leaves=max_leaves)

@@ -1,11 +1,13 @@
 """The oracle judges everything else, so it is checked against things that are not jaxmask."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import oracle
+from tests import oracle, score_changes
 
 
 def test_gradients_match_finite_differences():
@@ -25,6 +27,29 @@ def test_gradients_match_finite_differences():
         step = 1e-6 * rng.normal(size=np.shape(x))
         difference = (loss(**{name: x + step}) - loss(**{name: x - step})) / 2
         assert (getattr(result, f"d{name}") * step).sum() == pytest.approx(difference, rel=1e-6)
+
+
+def test_gradients_of_bias_sinks_and_tables_match_finite_differences():
+    rng = np.random.default_rng(0)
+    q, k, v, d_out = (rng.normal(size=(2, n, h, 3)) for n, h in [(5, 4), (7, 2), (7, 2), (5, 4)])
+    d_lse, change = rng.normal(size=(2, 5, 4)), score_changes.gated(2, 4, 5, 7)
+    visible, kept = rng.random((2, 2, 4, 5, 7)) < 0.6
+    point = q, k, v, rng.normal(size=(4, 1, 7)), rng.normal(size=4), *change.tables
+
+    def run(q, k, v, bias, sinks, *tables):
+        options = {"bias": bias, "sinks": sinks, "softcap": 1.5, "dropout": kept / 0.6}
+        options["score_fn"] = dataclasses.replace(change, tables=tables)
+        return oracle.attention(q, k, v, visible, d_out=d_out, d_lse=d_lse, **options)
+
+    def loss(n, step):
+        out, lse, *_ = run(*point[:n], point[n] + step, *point[n + 1 :])
+        return (out * d_out).sum() + (lse * d_lse).sum()
+
+    result = run(*point)
+    for n, gradient in enumerate([*result[2:5], result.dbias, result.dsinks, *result.dtables]):
+        step = 1e-6 * rng.normal(size=point[n].shape)
+        difference = (loss(n, step) - loss(n, -step)) / 2
+        assert (gradient * step).sum() == pytest.approx(difference, rel=1e-5)
 
 
 def test_rounding_errs_almost_as_much_as_jax_nn_and_no_more():
