@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.strategies import BATCH, expressions
+from tests.strategies import BATCH, HEADS, expressions
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -13,19 +13,24 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 T, S = 5, 8
 
 
+def dense(mask, *lengths):
+    return mask.to_array(*lengths, batch=BATCH, heads=HEADS)
+
+
 def assert_same(*arrays):
-    np.testing.assert_array_equal(*(np.broadcast_to(x, (BATCH, 1, *x.shape[-2:])) for x in arrays))
+    shape = BATCH, HEADS, *arrays[0].shape[-2:]
+    np.testing.assert_array_equal(*(np.broadcast_to(x, shape) for x in arrays))
 
 
 @pytest.mark.parametrize("lengths", [(T, S), (S, T)])
-@settings(max_examples=60)
+@settings(max_examples=45)
 @given(data=st.data())
 def test_an_expression_is_visible_where_its_rule_says(lengths, data):
     rule = data.draw(expressions(*lengths))
-    assert_same(rule.mask().to_array(*lengths), rule.visible(*lengths))
+    assert_same(dense(rule.mask(), *lengths), rule.visible(*lengths, (BATCH,), HEADS))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.tuples(*[expressions(T, S, max_leaves=2)] * 3))
 def test_masks_obey_boolean_algebra(three_rules):
     a, b, c = (rule.mask() for rule in three_rules)
@@ -36,4 +41,4 @@ def test_masks_obey_boolean_algebra(three_rules):
         (a | a & b, a),
         (a & ~a, c & ~c),
     ]:
-        assert_same(left.to_array(T, S), right.to_array(T, S))
+        assert_same(dense(left, T, S), dense(right, T, S))

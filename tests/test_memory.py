@@ -12,11 +12,11 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def temporary_bytes(make_mask, tokens, name, half):
+def temporary_bytes(make_mask, tokens, name, half, make_bias=lambda q: None):
     """Of planning from traced ids, and the forward and backward passes."""
 
     def loss(q, k, v, ids):
-        return jm.attention(q, k, v, make_mask(ids), implementation=name).sum()
+        return jm.attention(q, k, v, make_mask(ids), bias=make_bias(q), implementation=name).sum()
 
     x = jax.ShapeDtypeStruct((1, tokens, 1, 64), jnp.bfloat16 if half else jnp.float32)
     ids = jax.ShapeDtypeStruct((1, tokens), jnp.int32)
@@ -27,6 +27,23 @@ def temporary_bytes(make_mask, tokens, name, half):
 def test_no_buffer_has_even_a_bit_for_each_pair(name, half):
     tokens = 32_768
     assert 0 < temporary_bytes(lambda _: jm.sliding_window(128), tokens, name, half) < tokens**2 / 8
+
+
+def test_a_function_never_has_a_byte_for_each_pair(name, half):
+    def make_mask(ids):
+        return jm.from_fn(lambda b, h, p, r: (ids[b, p] == ids[b, r]) & ((p - r) % 3 == 0))
+
+    assert 0 < temporary_bytes(make_mask, 8192, name, half) < 8192**2
+
+
+def test_broadcast_arrays_and_biases_are_not_expanded(name, half):
+    def make_mask(ids):
+        return jm.from_array(ids[:, None, None, :]) & jm.from_array(ids[:, None, :, None])
+
+    def make_bias(q):
+        return q[:, None, None, :, 0, 0]  # Part of the queries, so that it needs a gradient.
+
+    assert 0 < temporary_bytes(make_mask, 32_768, name, half, make_bias) < 32_768**2 / 8
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,16 @@ def test_bound_passed_and_causal_masks_all_apply():
     )
 
 
+def test_flaxs_own_masks_of_floats():
+    flags = nnx.make_attention_mask(IDS, IDS, jnp.equal)
+    ours, mask = make(), nnx.combine_masks(nnx.make_causal_mask(IDS), flags)
+    assert mask.dtype == jnp.float32
+    assert_trees_close(
+        output_and_gradients(ours, X, mask=mask),
+        output_and_gradients(flax_twin(ours), X, mask=mask),
+    )
+
+
 def test_bfloat16_with_float32_parameters():
     ours, rule = make(dtype=jnp.bfloat16), rules.causal() & rules.segments(IDS)
     out, _ = output_and_gradients(ours, X, mask=rule.mask())

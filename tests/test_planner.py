@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 
 import jax
 import numpy as np
@@ -14,8 +15,8 @@ from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import MAX_RUNS, column_tile, must_check
 from tests import rules
 from tests.compiling import quick_jit
-from tests.data import documents, holes, integers
-from tests.strategies import BATCH, expressions
+from tests.data import documents, holes, integers, patches
+from tests.strategies import BATCH, HEADS, expressions, pair_masks
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -25,45 +26,54 @@ both_ways = pytest.mark.parametrize("by_key", [False, True], ids=["by_query", "b
 @functools.partial(quick_jit, static_argnums=(1, 2, 3))
 def plan_and_follow(mask, T, S, shape):
     """The walk, each row tile's tickets in its cursor's order, and how many of them count."""
-    walk = plan.bind(mask, (BATCH,), T, S).walk(shape)
+    walk = plan.bind(mask, (BATCH,), HEADS, T, S).walk(shape)
     most_steps = math.ceil((T if shape.by_key else S) / shape.columns)
 
-    def follow(sequence, row):
+    def follow(sequence, head, row):
         def step(cursor, _):
-            return walk.advance(sequence, row, cursor), cursor.ticket
+            return walk.advance((sequence, head), row, cursor), cursor.ticket
 
-        _, tickets = jax.lax.scan(step, walk.start(sequence, row), length=most_steps)
-        return tickets, walk.steps(sequence, row)
+        _, tickets = jax.lax.scan(step, walk.start((sequence, head), row), length=most_steps)
+        return tickets, walk.steps((sequence, head), row)
 
-    follow_all = jax.vmap(jax.vmap(follow, (None, 0)), (0, None))
-    return walk, *follow_all(np.arange(BATCH), np.arange(walk.row_tiles))
+    rows = BATCH, HEADS, walk.row_tiles
+    tickets, steps = jax.vmap(follow)(*np.indices(rows).reshape(3, -1))
+    return walk, tickets.reshape(*rows, -1), steps.reshape(rows)
+
+
+def unpack(words):
+    """Inside a term, words lie as `(..., columns / 32, rows)`."""
+    as_bytes = np.ascontiguousarray(words.mT).view(np.uint8)
+    return np.unpackbits(as_bytes, axis=-1, bitorder="little").astype(bool)
 
 
 class Tiles:
-    """A walk beside the truth. Arrays lead with `(BATCH, row_tiles, column_tiles)`."""
+    """A walk beside the truth. Arrays lead with `(BATCH, HEADS, row_tiles, column_tiles)`."""
 
     def __init__(self, rule, T, S, shape):
         planned = jax.device_get(plan_and_follow(rule.mask(), T, S, shape))
         self.walk, self.tickets, self.steps = planned
-        visible = np.broadcast_to(rule.visible(T, S), (BATCH, 1, T, S))[:, 0]
+        visible = np.broadcast_to(rule.visible(T, S, (BATCH,), HEADS), (BATCH, HEADS, T, S))
         visible = visible.mT if shape.by_key else visible
-        ragged = -visible.shape[1] % shape.rows, -visible.shape[2] % shape.columns
+        ragged = -visible.shape[2] % shape.rows, -visible.shape[3] % shape.columns
         # What lies beyond the last row or column is hidden.
-        visible = np.pad(visible, [(0, 0), (0, ragged[0]), (0, ragged[1])])
+        visible = np.pad(visible, [(0, 0), (0, 0), (0, ragged[0]), (0, ragged[1])])
         self.padded_shape = visible.shape
         self.pairs = self._split(visible)
-        self.some, self.every = self.pairs.any((3, 4)), self.pairs.all((3, 4))
-        kinds = census.tile_kinds(self.walk, self.some.shape[2])
+        self.some, self.every = self.pairs.any((4, 5)), self.pairs.all((4, 5))
+        kinds = census.tile_kinds(self.walk, self.some.shape[3])
         self.kinds = np.broadcast_to(kinds, self.some.shape)
 
     def _split(self, pairs):
-        rows, columns, _ = self.walk.shape
+        rows, columns = self.walk.shape.rows, self.walk.shape.columns
         pairs = np.broadcast_to(pairs, self.padded_shape)
-        return pairs.reshape(BATCH, pairs.shape[1] // rows, rows, -1, columns).swapaxes(2, 3)
+        return pairs.reshape(BATCH, HEADS, pairs.shape[2] // rows, rows, -1, columns).swapaxes(3, 4)
 
     def clause_pairs(self, clause):
-        spread = clause.map(rows=lambda x: x[:, :, None], columns=lambda x: x[:, None, :])
-        return self._split(spread.visible(0, np.arange(self.padded_shape[2])))
+        spread = clause.map(
+            rows=lambda x: x[..., None], columns=lambda x: x[..., None, :], bits=unpack
+        )
+        return self._split(spread.visible(0, np.arange(self.padded_shape[3])))
 
     def assert_sound(self):
         assert not self.some[self.kinds == census.SKIPPED].any(), "a visible pair is skipped"
@@ -90,13 +100,23 @@ class Tiles:
 
 
 @both_ways
-@settings(max_examples=25)
+@settings(max_examples=18)
 @given(data=st.data())
 def test_random_expressions_are_planned_soundly(by_key, data):
     # Few lengths, so that the small operations which make masks are compiled only once.
     T, S = data.draw(st.sampled_from([(14, 19), (19, 14), (19, 19)]))
     shape = TileShape(data.draw(st.integers(2, 7)), data.draw(st.integers(2, 7)), by_key)
-    Tiles(data.draw(expressions(T, S)), T, S, shape).assert_sound()
+    Tiles(data.draw(expressions(T, S, with_pairs=False)), T, S, shape).assert_sound()
+
+
+@both_ways
+@settings(max_examples=6)
+@given(data=st.data())
+def test_random_expressions_with_arrays_and_functions_are_planned_soundly(by_key, data):
+    T, S = 70, 100
+    combine = data.draw(st.sampled_from([operator.and_, operator.or_]))
+    rule = combine(data.draw(pair_masks(T, S)), data.draw(expressions(T, S, max_leaves=3)))
+    Tiles(rule, T, S, TileShape(data.draw(st.integers(2, 7)), 32, by_key)).assert_sound()
 
 
 TOKENS = 61
@@ -124,6 +144,28 @@ TIGHT = {
 @pytest.mark.parametrize("name", TIGHT)
 def test_no_empty_tile_is_visited_and_no_full_one_checked(name, by_key):
     tiles = Tiles(*TIGHT[name], TileShape(8, 4, by_key))
+    tiles.assert_sound()
+    tiles.assert_tight()
+
+
+def stripes(b, h, p, r, widths):
+    return (r + 32 * b) // widths[h] % 2 == p // widths[h] % 2
+
+
+PATCHES = patches(BATCH, HEADS, 200, 150, size=64)
+MANY_RUNS = 32 * (4 * MAX_RUNS + 1)
+TIGHT_BITS = {
+    "array": (rules.from_array(PATCHES), 200, 150),
+    "inverse": (~rules.from_array(PATCHES[0]), 200, 150),
+    "function": (rules.from_fn(stripes, np.array([64, 50])), 150, 200),
+    "more_runs_than_ranges_have": (rules.from_fn(stripes, np.array([32, 48])), *[MANY_RUNS] * 2),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", TIGHT_BITS)
+def test_bits_are_planned_exactly_for_each_head_and_sequence(name, by_key):
+    tiles = Tiles(*TIGHT_BITS[name], TileShape(16, 32, by_key))
     tiles.assert_sound()
     tiles.assert_tight()
 
