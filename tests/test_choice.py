@@ -1,5 +1,6 @@
 """Which backend runs when none is named, on devices real and pretended."""
 
+import re
 import warnings
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import jaxmask as jm
 from jaxmask import _device
 from tests.checks import Backend
 from tests.rules import causal
+from tests.score_changes import NOT_FUSED, every_option
 
 
 @pytest.fixture
@@ -77,6 +79,32 @@ def test_kernels_asked_for_by_name_say_why_they_cannot_serve(pretend, name):
     pretend(*device)
     with pytest.raises(ValueError, match=f"pallas.*{reason}"):
         trace_attention(*operands(**sizes), implementation="pallas")
+
+
+lowers_kernels = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="trying a score_fn in a kernel needs jax 0.11.2"
+)
+
+
+@lowers_kernels
+def test_values_for_each_head_and_token_stay_in_the_kernels(pretend):
+    pretend(*HOPPER)
+    options = every_option(1, 2, 8, 8)
+    for score_fn in (options.pop("score_fn").score_fn(), jm.alibi(2)):
+        report = explain(*operands(), score_fn=score_fn, reproducible=True, **options)
+        assert report.implementation == "pallas"
+
+
+@lowers_kernels
+@pytest.mark.parametrize(("name", "reason"), [("relative_table", ""), ("sine", r".*\bsin\b")])
+def test_a_score_fn_that_the_kernels_cannot_lower(pretend, name, reason):
+    pretend(*HOPPER)
+    score_fn = NOT_FUSED[name].score_fn()
+    report = explain(*operands(), score_fn=score_fn)
+    assert report.implementation == "blockwise"
+    assert re.search(f"score_fn{reason}", report.reason)
+    with pytest.raises(ValueError, match=f"pallas.*score_fn{reason}"):
+        trace_attention(*operands(), score_fn=score_fn, implementation="pallas")
 
 
 def test_a_gpu_without_the_kernels_warns_once_at_the_callers_line(pretend):
