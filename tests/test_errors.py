@@ -24,6 +24,7 @@ def assert_raises(action, error, *parts):
 
 
 OPERANDS = {"query": array(2, 5, 4, 8), "key": array(2, 7, 2, 8), "value": array(2, 7, 2, 8)}
+RNG = np.uint32([0, 1])
 
 # What changes in a good call, the error, and the parts of its message.
 BAD_CALLS = {
@@ -56,6 +57,24 @@ BAD_CALLS = {
     "softcap_zero": ({"softcap": 0}, ValueError, "softcap", "got 0", "positive"),
     "softcap_negative": ({"softcap": -3.0}, ValueError, "softcap", "-3.0", "positive"),
     "implementation": ({"implementation": "xla"}, ValueError, "implementation", "xla", "blockwise"),
+    "array_shape": ({"mask": np.ones((5, 6), bool)}, ValueError, "(5, 6)", "7"),
+    "array_heads": ({"mask": np.ones((2, 2, 5, 7), bool)}, ValueError, "2", "4", "heads"),
+    "array_batch": ({"mask": np.ones((3, 1, 5, 7), bool)}, ValueError, "(3,", "(2,"),
+    "additive_array": ({"mask": np.full((5, 7), -np.inf)}, ValueError, "-inf", "additive", "bias"),
+    "bias_shape": ({"bias": np.ones((3, 5, 7))}, ValueError, "bias", "(3, 5, 7)", "(2, 4, 5, 7)"),
+    "bias_rank": ({"bias": np.ones((3, 1, 1, 1, 1))}, ValueError, "bias", "(3, 1, 1, 1, 1)"),
+    "bool_bias": ({"bias": np.ones((5, 7), bool)}, TypeError, "bias", "bool", "float"),
+    "sinks_shape": ({"sinks": np.ones(2)}, ValueError, "sinks", "(2,)", "(4,)"),
+    "score_fn_type": ({"score_fn": "alibi"}, TypeError, "score_fn", "str"),
+    "score_fn_shape": (
+        {"score_fn": lambda s, b, h, i, j: s + jnp.ones(3)},
+        (TypeError, ValueError),
+        *("score_fn", "3"),
+    ),
+    "rate_of_one": ({"dropout_rate": 1.0, "dropout_rng": RNG}, ValueError, "dropout_rate", "1.0"),
+    "negative_rate": ({"dropout_rate": -0.1, "dropout_rng": RNG}, ValueError, "rate", "-0.1"),
+    "no_rng": ({"dropout_rate": 0.1}, ValueError, "dropout_rng"),
+    "seed_as_rng": ({"dropout_rate": 0.1, "dropout_rng": 7}, TypeError, "dropout_rng", "key"),
     "unknown_option": ({"sofcap": 1.0}, TypeError, "sofcap"),
 }
 
@@ -77,6 +96,7 @@ def test_a_traced_softcap():
     assert_raises(lambda: jax.eval_shape(attend, **OPERANDS, softcap=array()), *expected)
 
 
+WORDS = np.zeros((1, 1, 3, 2), np.uint32)
 BAD_MASKS = {
     "align": (lambda: jm.causal(align="left"), ValueError, "align", "'left'", "top_left"),
     "negative_side": (lambda: jm.window(-2, 0), ValueError, "left", "-2", "at least 0"),
@@ -106,9 +126,88 @@ BAD_MASKS = {
     "negative_tokens": (lambda: jm.causal().to_array(2, -3), ValueError, "S", "-3", "negative"),
     "traced_tokens": (lambda: jax.jit(jm.causal().plan)(2, 2), TypeError, "T", "Python int"),
     "bias_dtype": (lambda: jm.causal().to_bias(2, 2, jnp.int32), TypeError, "int32", "float"),
+    "lowest": (lambda: jm.from_array(jnp.array([[0, -1e9]])), ValueError, "from_array", "additive"),
+    "fraction": (lambda: jm.from_array([[1, 0.5]]), ValueError, "from_array", "0.5"),
+    "nan_flag": (lambda: jm.from_array([[1, np.nan]]), ValueError, "from_array", "nan"),
+    "wide_flag": (lambda: jm.from_array([[2**32 + 1]]), ValueError, "from_array", "4294967297"),
+    "no_function": (lambda: jm.from_fn(np.ones(3)), TypeError, "from_fn", "ndarray"),
+    "not_bool": (
+        lambda: jm.from_fn(lambda b, h, p, r: p - r),
+        TypeError,
+        "from_fn",
+        "int32",
+        "bool",
+    ),
+    "numpy_table": (
+        lambda: jm.from_fn(lambda b, h, p, r: ids(4)[r] == 0),
+        TypeError,
+        *("from_fn", "NumPy", "jnp"),
+    ),
+    "word_dtype": (lambda: jm.PackedMask(np.ones((1, 1, 2, 1)), 9), TypeError, "float", "uint32"),
+    "word_count": (lambda: jm.PackedMask(WORDS, 65), ValueError, "words", "65"),
+    "packed_lengths": (lambda: jm.PackedMask(WORDS, 40).to_array(3, 41), ValueError, "40", "41"),
 }
 
 
 @pytest.mark.parametrize("name", BAD_MASKS)
 def test_bad_masks(name):
     assert_raises(*BAD_MASKS[name])
+
+
+def traced(function, *operands, **options):
+    return lambda: jax.eval_shape(lambda *x: function(*x, **options), *operands)
+
+
+QUERY, KEY, VALUE = OPERANDS.values()
+BAD_USES = {
+    "alibi_heads": (
+        lambda: traced(jm.attention, QUERY, KEY, VALUE, score_fn=jm.alibi(8))(),
+        ValueError,
+        *("alibi", "8", "4"),
+    ),
+    "no_heads": (lambda: jm.alibi(0), ValueError, "heads", "0"),
+    "scores_dim": (traced(jm.masked_scores, QUERY, array(2, 7, 2, 9)), ValueError, "key", "9", "8"),
+    "scores_fill": (traced(jm.masked_scores, QUERY, KEY, fill="low"), TypeError, "fill", "low"),
+    "weights_option": (traced(jm.attention_weights, QUERY, KEY, sofcap=1), TypeError, "sofcap"),
+    "weights_rng": (
+        traced(jm.attention_weights, QUERY, KEY, dropout_rate=0.5),
+        ValueError,
+        "dropout_rng",
+    ),
+    "scores_rank": (
+        traced(jm.apply_mask, array(7), mask=jm.causal()),
+        ValueError,
+        "scores",
+        "(7,)",
+    ),
+    "scores_batch": (
+        traced(jm.apply_mask, array(2, 4, 5, 7), mask=jm.prefix(ids(3))),
+        ValueError,
+        *("(3,)", "(2,)"),
+    ),
+    "flags_beyond_the_cache": (
+        lambda: jm.preprocess_causal_mask(ids(2, 9), ids(3), 7),
+        ValueError,
+        *("attention_mask", "9", "7"),
+    ),
+    "flags_beyond_the_keys": (
+        lambda: jm.from_attention_mask(ids(2, 9), ids(3)).to_array(3, 7),
+        ValueError,
+        *("attention_mask", "9", "7"),
+    ),
+    "float_cache_positions": (
+        lambda: jm.preprocess_causal_mask(ids(2, 7), np.zeros(3), 7),
+        TypeError,
+        *("cache_positions", "float", "integer"),
+    ),
+    "integer_result": (
+        lambda: jm.preprocess_causal_mask(ids(2, 7), ids(3), 7, jnp.int32),
+        TypeError,
+        *("int32", "float"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BAD_USES)
+def test_bad_uses_of_the_other_functions(name):
+    assert_raises(*BAD_USES[name])
