@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.checks import not_interpreted
+from tests.compiling import quick_jit
 from tests.data import documents, holes, integers
 from tests.rules import (
     EVERYTHING,
@@ -77,13 +78,17 @@ def test_cross_attention_between_documents(backend):
     backend.check(rule, backend.inputs(300, 600))
 
 
+def planned(rule, tokens):
+    return quick_jit(lambda mask: mask.plan(tokens, tokens))(rule.mask())
+
+
 @not_interpreted
 def test_a_plan_serves_as_its_mask(backend):
     rule, x = LONG_RULES["documents"], backend.inputs(LONG, batch=(2,), heads=2)
-    backend.assert_accurate(backend.run(x, rule.mask().plan(LONG, LONG)), rule, x)
+    backend.assert_accurate(backend.run(x, planned(rule, LONG)), rule, x)
 
 
 @not_interpreted
 def test_a_plan_serves_a_larger_batch_than_it_was_made_for(backend):
     rule, x = segments(integers(3, 2, SHORT)), backend.inputs(SHORT, batch=(3, 2))
-    backend.assert_accurate(backend.run(x, rule.mask().plan(SHORT, SHORT)), rule, x)
+    backend.assert_accurate(backend.run(x, planned(rule, SHORT)), rule, x)

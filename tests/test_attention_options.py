@@ -7,7 +7,7 @@ import pytest
 
 import jaxmask as jm
 from tests import data, oracle
-from tests.checks import Backend, not_interpreted, with_gradients
+from tests.checks import Backend, for_a_gpu, not_interpreted, with_gradients
 from tests.compiling import quick_jit
 from tests.rules import causal, padding
 
@@ -44,9 +44,7 @@ def test_traced_scale_and_its_gradient(backend):
         assert float(got.dscale) == pytest.approx(exact.dscale, abs=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("softcap", "dim"), [(1.5, 64), pytest.param(30.0, 256, marks=not_interpreted)]
-)
+@pytest.mark.parametrize(("softcap", "dim"), [(1.5, 64), for_a_gpu(30.0, 256)])
 def test_softcap(backend, softcap, dim):
     backend.check(RULE, backend.inputs(TOKENS, dim=dim), softcap=softcap)
 
@@ -81,7 +79,9 @@ def test_scores_beyond_the_range_of_exp(backend, offset):
 
 
 @not_interpreted
-@pytest.mark.parametrize(("half", "dim"), [("bfloat16", 128), ("float16", 64), ("float16", 256)])
+@pytest.mark.parametrize(
+    ("half", "dim"), [("bfloat16", 128), ("float16", 64), for_a_gpu("float16", 256)]
+)
 def test_sixteen_bit_inputs(backend, half, dim):
     x = data.inputs(jnp.dtype(half), 600, heads=4, kv_heads=2, dim=dim)
     backend.check(causal(), x)

@@ -3,16 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.checks import not_interpreted
+from tests.checks import for_a_gpu, kernels_only, large, not_interpreted
 from tests.data import documents, integers
 from tests.rules import EVERYTHING, causal, padding, segments, sliding_window, window
 
 
-def large(*values):
-    return pytest.param(*values, marks=not_interpreted)
-
-
-@pytest.mark.parametrize("tokens", [1, large(127), 129, large(192), large(1000)])
+@pytest.mark.parametrize("tokens", [1, for_a_gpu(127), 129, for_a_gpu(192), large(1000)])
 def test_ragged_last_tile(backend, tokens):
     x = backend.inputs(tokens, heads=2, kv_heads=2)
     for _ in range(2):  # The second run gets buffers that the first has dirtied.
@@ -35,7 +31,9 @@ def test_unequal_lengths(backend, T, S, rule):
     backend.check(rule, backend.inputs(T, S))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [large(3, 3), (3, 1), large(8, 2), large(14, 2)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [large(3, 3), (3, 1), large(8, 2), for_a_gpu(14, 2)]
+)
 def test_grouped_heads(backend, heads, kv_heads):
     backend.check(causal(), backend.inputs(140, heads=heads, kv_heads=kv_heads))
 
@@ -44,14 +42,14 @@ def test_grouped_heads(backend, heads, kv_heads):
     ("dim", "value_dim"),
     [
         (19, 19),
-        large(96, 96),
-        (128, 128),
-        large(192, 192),
+        for_a_gpu(96, 96),
+        pytest.param(128, 128, marks=kernels_only),
+        for_a_gpu(192, 192),
         (256, 256),
-        large(192, 128),
+        for_a_gpu(192, 128),
         (64, 128),
         large(128, 40),
-        large(32, 256),
+        for_a_gpu(32, 256),
     ],
 )
 def test_head_dims(backend, dim, value_dim):
@@ -59,8 +57,7 @@ def test_head_dims(backend, dim, value_dim):
     backend.check(rule, backend.inputs(270, dim=dim, value_dim=value_dim))
 
 
-@not_interpreted
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dim", [for_a_gpu(128), for_a_gpu(256)])
 def test_more_work_items_than_a_gpu_has_multiprocessors(backend, dim):
     """Even by key head there are over 132 tiles of rows, with no, one or several steps each."""
     lengths = integers(261, 48)
@@ -69,6 +66,7 @@ def test_more_work_items_than_a_gpu_has_multiprocessors(backend, dim):
 
 
 @not_interpreted
+@kernels_only
 def test_long_rows_of_wide_heads(backend):
     rule = sliding_window(600) | padding(kv_lengths=3)
     backend.check(rule, backend.inputs(1100, heads=2, dim=256))
@@ -90,6 +88,7 @@ def test_several_batch_dims_that_masks_broadcast_over(backend):
 
 
 @not_interpreted
+@kernels_only
 def test_a_batch_too_large_for_one_dim_of_a_gpu_grid(backend):
     rule = padding(kv_lengths=integers(3, 70_000))
     backend.check(rule, backend.inputs(1, 2, batch=(70_000,), dim=8))
