@@ -13,7 +13,7 @@ from jaxmask._backends.hopper.fragments import Ref
 from jaxmask._device import multiprocessors
 from jaxmask.tiling import Traversal
 
-# Four key heads at a time balance the load 3 to 6% better than one, and still fit L2.
+# More heads at a time leave fewer long items for the end; fewer keep what they share in L2.
 _KV_HEADS_TOGETHER = 4
 
 
@@ -63,8 +63,8 @@ class WorkOrder(NamedTuple):
 def take_number(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:
     """Adds one to a counter in global memory, and gives a whole warpgroup the value before.
 
-    Resident blocks draw their items this way. Dealing them out in turn leaves some blocks with up
-    to 1.6 times the mean of the work. Pallas's own atomics return nothing, hence the PTX.
+    Resident blocks draw their items this way. Dealt out in turn, they can take 1.6 times as
+    long. Pallas's own atomics return nothing, hence the PTX.
     """
 
     def fetch_and_add(_: Any, counter: Any, mailbox: Any) -> None:
