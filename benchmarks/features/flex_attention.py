@@ -58,9 +58,9 @@ def attention(case: Variant, device: str) -> Callable[[Tensor, Tensor, Tensor], 
         # Under a causal mask the distance needs no abs.
         return score + (key - query) * torch.exp2((head + 1) * (-8.0 / heads))
 
-    block_mask = torch.compile(create_block_mask, dynamic=False)(
-        mask_mod, None, None, case.tokens, case.tokens, device=device
-    )
+    # It is not timed, so it is not worth compiling. Its dense temporaries go back to the others.
+    block_mask = create_block_mask(mask_mod, None, None, case.tokens, case.tokens, device=device)
+    torch.cuda.empty_cache()
     compiled = torch.compile(flex_attention, dynamic=False)
     score_mod = alibi if case.alibi else None
     return lambda *qkv: compiled(*qkv, score_mod=score_mod, block_mask=block_mask)
