@@ -31,8 +31,16 @@ MAIN_CONFIGURATIONS = {
     "documents-128": (128, lambda: jm.causal() & jm.segments(IDS, pad_id=0), {}),
     "padded-128": (128, lambda: jm.causal() & jm.padding(kv_lengths=LENGTHS), {}),
     "prefix-128": (128, lambda: jm.causal() | jm.prefix(LENGTHS), {}),
+    "function-128": (128, lambda: jm.from_fn(lambda b, h, p, r: (p - r) % 3 == h), {}),
+    "alibi-128": (128, jm.causal, {"score_fn": jm.alibi(8)}),
+    "reproducible-128": (128, jm.causal, {"reproducible": True}),
     "softcap-128": (128, lambda: jm.sliding_window(512), {"softcap": 50.0}),
 }
+
+
+def assert_fast(assembly, kernels):
+    assert assembly.spilled_bytes == [0] * kernels, assembly.log
+    assert not assembly.serialises_wgmma, assembly.log
 
 
 @pytest.mark.parametrize("name", MAIN_CONFIGURATIONS)
@@ -48,8 +56,16 @@ def test_no_spills_and_no_serialised_products(name):
 
     q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (8, 2))
     assembly = assemble(forward_and_backward, q, kv, kv, q, make_mask())
-    assert assembly.spilled_bytes == [0, 0], assembly.log
-    assert not assembly.serialises_wgmma, assembly.log
+    assert_fast(assembly, kernels=3 if options.get("reproducible") else 2)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_scores_are_one_kernel_without_spills(dim):
+    def scores(q, k):
+        return jm.masked_scores(q, k, jm.causal(), implementation="pallas")
+
+    x = jax.ShapeDtypeStruct((2, TOKENS, 2, dim), jnp.bfloat16)
+    assert_fast(assemble(scores, x, x), kernels=1)
 
 
 def test_the_checks_notice_spills_and_serialised_products():
