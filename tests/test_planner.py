@@ -23,10 +23,10 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 both_ways = pytest.mark.parametrize("by_key", [False, True], ids=["by_query", "by_key"])
 
 
-@functools.partial(quick_jit, static_argnums=(1, 2, 3))
-def plan_and_follow(mask, T, S, shape):
+@functools.partial(quick_jit, static_argnums=(1, 2, 3, 4, 5))
+def plan_and_follow(mask, batch, heads, T, S, shape):
     """The walk, each row tile's tickets in its cursor's order, and how many of them count."""
-    walk = plan.bind(mask, (BATCH,), HEADS, T, S).walk(shape)
+    walk = plan.bind(mask, (batch,), heads, T, S).walk(shape)
     most_steps = math.ceil((T if shape.by_key else S) / shape.columns)
 
     def follow(sequence, head, row):
@@ -36,7 +36,7 @@ def plan_and_follow(mask, T, S, shape):
         _, tickets = jax.lax.scan(step, walk.start((sequence, head), row), length=most_steps)
         return tickets, walk.steps((sequence, head), row)
 
-    rows = BATCH, HEADS, walk.row_tiles
+    rows = batch, heads, walk.row_tiles
     tickets, steps = jax.vmap(follow)(*np.indices(rows).reshape(3, -1))
     return walk, tickets.reshape(*rows, -1), steps.reshape(rows)
 
@@ -48,12 +48,12 @@ def unpack(words):
 
 
 class Tiles:
-    """A walk beside the truth. Arrays lead with `(BATCH, HEADS, row_tiles, column_tiles)`."""
+    """A walk beside the truth. Arrays lead with `(batch, heads, row_tiles, column_tiles)`."""
 
-    def __init__(self, rule, T, S, shape):
-        planned = jax.device_get(plan_and_follow(rule.mask(), T, S, shape))
+    def __init__(self, rule, T, S, shape, batch=BATCH, heads=HEADS):
+        planned = jax.device_get(plan_and_follow(rule.mask(), batch, heads, T, S, shape))
         self.walk, self.tickets, self.steps = planned
-        visible = np.broadcast_to(rule.visible(T, S, (BATCH,), HEADS), (BATCH, HEADS, T, S))
+        visible = np.broadcast_to(rule.visible(T, S, (batch,), heads), (batch, heads, T, S))
         visible = visible.mT if shape.by_key else visible
         ragged = -visible.shape[2] % shape.rows, -visible.shape[3] % shape.columns
         # What lies beyond the last row or column is hidden.
@@ -67,7 +67,9 @@ class Tiles:
     def _split(self, pairs):
         rows, columns = self.walk.shape.rows, self.walk.shape.columns
         pairs = np.broadcast_to(pairs, self.padded_shape)
-        return pairs.reshape(BATCH, HEADS, pairs.shape[2] // rows, rows, -1, columns).swapaxes(3, 4)
+        return pairs.reshape(*pairs.shape[:2], pairs.shape[2] // rows, rows, -1, columns).swapaxes(
+            3, 4
+        )
 
     def clause_pairs(self, clause):
         spread = clause.map(
@@ -153,12 +155,10 @@ def stripes(b, h, p, r, widths):
 
 
 PATCHES = patches(BATCH, HEADS, 200, 150, size=64)
-MANY_RUNS = 32 * (4 * MAX_RUNS + 1)
 TIGHT_BITS = {
     "array": (rules.from_array(PATCHES), 200, 150),
     "inverse": (~rules.from_array(PATCHES[0]), 200, 150),
     "function": (rules.from_fn(stripes, np.array([64, 50])), 150, 200),
-    "more_runs_than_ranges_have": (rules.from_fn(stripes, np.array([32, 48])), *[MANY_RUNS] * 2),
 }
 
 
@@ -166,6 +166,15 @@ TIGHT_BITS = {
 @pytest.mark.parametrize("name", TIGHT_BITS)
 def test_bits_are_planned_exactly_for_each_head_and_sequence(name, by_key):
     tiles = Tiles(*TIGHT_BITS[name], TileShape(16, 32, by_key))
+    tiles.assert_sound()
+    tiles.assert_tight()
+
+
+@both_ways
+def test_bits_are_planned_exactly_however_many_runs_they_have(by_key):
+    lengths = 40, 32 * (4 * MAX_RUNS + 1)
+    rule = rules.from_fn(stripes, np.array([32, 48]))
+    tiles = Tiles(rule, *(lengths[::-1] if by_key else lengths), TileShape(16, 32, by_key))
     tiles.assert_sound()
     tiles.assert_tight()
 
@@ -191,7 +200,7 @@ def test_more_runs_than_a_walk_can_store(runs, by_key):
     tile = np.arange(8 * MAX_RUNS) // 2
     valid = np.stack([(tile % 2 == 0) & (tile < 2 * runs), *holes(BATCH - 1, len(tile))])
     rule = rules.padding(valid, q_valid=valid)
-    tiles = Tiles(rule, len(tile), len(tile), TileShape(2, 2, by_key))
+    tiles = Tiles(rule, len(tile), len(tile), TileShape(2, 2, by_key), heads=1)
     tiles.assert_sound()
     if runs <= MAX_RUNS:
         np.testing.assert_array_equal(tiles.kinds[0] != census.SKIPPED, tiles.some[0])
@@ -200,4 +209,4 @@ def test_more_runs_than_a_walk_can_store(runs, by_key):
 def test_a_matrix_of_tiles_too_large_to_classify_at_once():
     tokens = 2100
     rule = rules.causal() & rules.segments(np.sort(integers(9, tokens)))
-    Tiles(rule, tokens, tokens, TileShape(1, 1)).assert_tight()
+    Tiles(rule, tokens, tokens, TileShape(1, 1), batch=1, heads=1).assert_tight()
