@@ -61,6 +61,9 @@ class Program:
             values.update(zip(step.outputs, run(step, *map(read, step.inputs)), strict=True))
         return [jnp.asarray(read(atom)) for atom in self.outputs]
 
+    def __deepcopy__(self, memo: Any) -> "Program":
+        return self  # It is immutable, and JAX would not know a copy of a primitive.
+
     def sources(self, atom: Atom) -> frozenset[int]:
         """The places in `inputs` of those that `atom` is computed from."""
         return self._sources.get(atom, frozenset())

@@ -65,12 +65,10 @@ def test_a_row_of_minus_infinity_sees_nothing(backend):
 
 
 @not_interpreted
-def test_a_padding_row_of_the_lowest_finite_value_harms_no_other(backend):
+def test_a_row_of_the_lowest_finite_value_weighs_its_keys_alike(backend):
     x, bias = inputs(backend, dim=128), normal(2, 2, T, S)
-    bias[:, :, 7], x.d_out[:, 7], x.d_lse[:, 7] = np.finfo(np.float32).min, 0, 0
-    got = backend.run(x, causal().mask(), bias=bias)
-    assert np.isfinite(got.out.astype(float)).all()
-    backend.assert_accurate(got._replace(out=None, lse=None), causal(), x, bias=bias)
+    bias[:, :, 7] = bias[:, :, 200] = np.finfo(np.float32).min
+    backend.check(causal(), x, bias=bias)
 
 
 @pytest.mark.parametrize(

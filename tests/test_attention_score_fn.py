@@ -1,5 +1,7 @@
 """`score_fn` and `alibi`, with the gradients of the arrays that a function reads."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -24,6 +26,23 @@ def test_values_for_each_head_query_and_key(backend):
 def test_nan_on_hidden_pairs_harms_nothing(backend):
     change = Change(lambda numpy, s, i, j: s * numpy.log(i - j + 2.0) / 4 - numpy.log(i - j + 1.0))
     backend.check(causal(), backend.inputs(S, d_lse=True), score_fn=change)
+
+
+@pytest.mark.parametrize("name", ["reference", "blockwise"])
+def test_nan_on_hidden_pairs_stays_out_of_a_tables_gradient(name, record_property):
+    table = score_changes.relative_table(1, reach=3)
+    change = replace(table, formula=lambda numpy, s, i, j, w: s - w * numpy.log(i - j + 1.0) / 4)
+    backend = Backend(name, jnp.float32, record_property)
+    backend.check(causal(), backend.inputs(40), score_fn=change)
+
+
+@not_interpreted
+def test_division_and_powers(backend):
+    def formula(numpy, s, i, j, cap):
+        return cap * numpy.tanh(s / cap) - abs(i - j) ** 0.5 / 4 + ((i - j) / 200) ** 3.0
+
+    change = Change(formula, (np.float32([1.5, 4]),), (lambda b, h, i, j: h,))
+    backend.check(EVERYTHING, backend.inputs(T, S, heads=2), score_fn=change)
 
 
 @not_interpreted

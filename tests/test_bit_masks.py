@@ -1,5 +1,7 @@
 """`from_array` and `from_fn` are visible where their rules say, and are cheap to hold."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,3 +147,8 @@ def test_a_traced_additive_array_spoils_the_bias():
     flags = FLAGS.astype(np.float32)
     np.testing.assert_array_equal(to_bias(flags) == 0, FLAGS)
     assert np.isnan(to_bias(np.where(FLAGS, 0, -np.inf).astype(np.float32))).all()
+
+
+def test_a_function_mask_survives_a_deep_copy():
+    mask = copy.deepcopy(jm.from_fn(lambda b, h, p, r: r <= p))
+    np.testing.assert_array_equal(mask.to_array(3, 3)[0, 0], np.tri(3))

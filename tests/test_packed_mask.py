@@ -119,3 +119,12 @@ def test_slices_that_would_split_words(packed, keys, message):
 def test_a_key_beyond_the_end_is_not_read_from_unused_bits(packed, j):
     with pytest.raises(IndexError):
         packed[0, 0, 0, j]
+
+
+def test_a_function_of_the_sequence_or_the_head_is_not_packed_for_just_one():
+    mask = jm.causal() & ~jm.from_fn(lambda b, h, p, r: p + b == r + h)
+    with pytest.raises(ValueError, match="pack needs batch="):
+        mask.pack(4, 4, heads=2)
+    with pytest.raises(ValueError, match="pack needs heads="):
+        mask.pack(4, 4, batch=1)
+    assert mask.pack(4, 4, batch=1, heads=2).shape == (1, 2, 4, 4)

@@ -85,3 +85,14 @@ def test_attention_over_a_left_padded_cache(backend):
         lambda grid: visible(flags, positions, grid.S),
     )
     backend.check(rule, backend.inputs(80, 300, batch=(2,)))
+
+
+@not_interpreted
+def test_slots_that_are_not_written_yet_may_hold_nan(backend):
+    x = backend.inputs(2, 140)
+    mask = jm.from_attention_mask(np.ones((1, 3), bool), [4, 5])
+    unwritten = (np.arange(140) > 5)[:, None, None]
+    k, v = (np.where(unwritten, np.array(np.nan, a.dtype), a) for a in (x.k, x.v))
+    dirty, clean = backend.run(x._replace(k=k, v=v), mask), backend.run(x, mask)
+    for got, expected in zip(dirty[:5], clean[:5], strict=True):
+        np.testing.assert_array_equal(got.astype(float), expected.astype(float))

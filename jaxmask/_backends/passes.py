@@ -13,7 +13,6 @@ from jaxtyping import Array
 
 from jaxmask._backends import reference
 from jaxmask._backends.interface import (
-    Attend,
     Key,
     Output,
     PerQuery,
@@ -41,7 +40,8 @@ class Upstream(NamedTuple):
 
 
 class Passes(NamedTuple):
-    forward: Attend
+    # Gives the output, and the lse in two parts: each query's greatest score, and the rest.
+    forward: Callable[[Query, Key, Value, Visibility, Scoring], tuple[Output, PerQuery, PerQuery]]
     backward: Callable[[Query, Key, Value, Visibility, Scoring, Upstream], Gradients]
     score: Score
 
@@ -61,6 +61,13 @@ def on_cuda_else(cuda: Passes, default: Passes) -> Passes:
 def attend(
     passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
+    out, peak, rest = _forward(passes, query, key, value, visibility, scoring)
+    return out, peak + rest
+
+
+def _forward(
+    passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
+) -> tuple[Output, PerQuery, PerQuery]:
     # Padding in queries and keys only reaches scores here, and the mask replaces those.
     value = without_padding(value, visibility.by_key)
     return _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)
@@ -70,16 +77,22 @@ def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQue
     change = primals[-1].change
     wanted = tuple(x.value if x.perturbed else None for x in (change.arrays if change else ()))
     args = custom_vjp_primal_tree_values(primals)
-    results = attend.fun(passes, *args)
-    return results, (*args, *results, wanted)
+    out, peak, rest = _forward(passes, *args)
+    lse = peak + rest
+    # Beside a bias such as -1e9 the rest is rounded away, and weights rebuilt from the lse would
+    # not sum to one. This factor mends them.
+    correction = change and jnp.where(lse == -jnp.inf, 1, jnp.exp((lse - peak) - rest))
+    return (out, lse), (*args, out, lse, correction, wanted)
 
 
 def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> Any:
-    query, key, value, visibility, scoring, out, lse, wanted = residuals
+    query, key, value, visibility, scoring, out, lse, correction, wanted = residuals
     d_out, d_lse = (
         jnp.zeros_like(result) if isinstance(given, SymbolicZero) else given
         for result, given in zip((out, lse), cotangents, strict=True)
     )
+    if correction is not None:  # Every gradient is linear in these, so they can carry it.
+        d_out, d_lse = (d_out * correction[..., None]).astype(out.dtype), d_lse * correction
     delta = (out.astype(lse.dtype) * d_out.astype(lse.dtype)).sum(-1) - d_lse
     lse, delta = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse, delta))
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, lse.dtype), wanted)

@@ -75,8 +75,7 @@ class FromFunction(Mask):
     captured: tuple[Array, ...]
 
     def _term(self, frame: Frame) -> Term:
-        read = self.program.sources(self.program.outputs[0])
-        if not {2, 3} <= read:
+        if not (self._reads("p") and self._reads("r")):
             p, r = frame.queries.positions[..., None], frame.keys.positions[..., None, :]
             return _per_token(frame, self._evaluate(frame, p, r), padding=False)
 
@@ -91,9 +90,12 @@ class FromFunction(Mask):
         """What the function does not read leaves a dim of size 1."""
         b = jnp.arange(frame.sizes.batch, dtype=jnp.int32).reshape(-1, 1, 1, 1)
         h = jnp.arange(frame.heads, dtype=jnp.int32).reshape(1, -1, 1, 1)
-        read, unread = self.program.sources(self.program.outputs[0]), jnp.zeros((1,) * 4, jnp.int32)
-        args = (x if place in read else unread for place, x in enumerate((b, h, p, r)))
+        given, unread = {"b": b, "h": h, "p": p, "r": r}, jnp.zeros((1,) * 4, jnp.int32)
+        args = (x if self._reads(index) else unread for index, x in given.items())
         return elementwise(lambda *scalars: self.program(*scalars, *self.captured)[0], *args)
+
+    def _reads(self, index: str) -> bool:
+        return "bhpr".index(index) in self.program.sources(self.program.outputs[0])
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         return iter(())

@@ -57,6 +57,11 @@ class Mask:
                 f"heads {[s[-1] for s in shapes]}: expected them to broadcast together."
             ) from None
 
+    def _reads(self, index: str) -> bool:
+        """Whether a function in the mask reads `b` or `h`."""
+        parts = (part for part in vars(self).values() if isinstance(part, Mask))
+        return any(part._reads(index) for part in parts)
+
     def _soundness(self) -> Soundness | None:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Soundness))
         checks = [node.holds for node in nodes if isinstance(node, Soundness)]
@@ -136,10 +141,22 @@ class Mask:
     def pack(
         self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
     ) -> "PackedMask":
-        """`to_array` at one bit a pair, made without the dense array."""
+        """`to_array` at one bit a pair, made without the dense array.
+
+        A `from_fn` mask that reads `b` or `h` must be given `batch` or `heads`.
+        """
         from jaxmask._masks.packed import pack  # It subclasses Mask.
 
-        return pack(self, arguments.sizes(self._shape(), T, S, batch, heads))
+        sizes = arguments.sizes(self._shape(), T, S, batch, heads)
+        for index, name, given, size in zip(
+            "bh", ("batch", "heads"), (batch, heads), (sizes.batch, sizes.heads), strict=True
+        ):
+            if given is None and size == 1 and self._reads(index):
+                raise ValueError(
+                    f"pack needs {name}=, got None: the mask's function reads {index}, and the "
+                    f"pairs for {index} = 0 would stand for all."
+                )
+        return pack(self, sizes)
 
     def plan(
         self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None

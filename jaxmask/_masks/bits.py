@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
@@ -65,6 +66,16 @@ def unpack(words: Words, columns: int) -> Bool[Array, "#batch #heads rows column
     *lead, count, rows = words.shape
     bits = (words.swapaxes(2, 3)[..., None] >> jnp.arange(WORD, dtype=jnp.int32)) & 1 == 1
     return bits.reshape(*lead, rows, count * WORD)[..., :columns]
+
+
+def extend(words: Words, columns: int, padded_columns: int) -> Words:
+    """Repeats each row's last column up to `padded_columns`, a multiple of the word."""
+    if columns == padded_columns:
+        return words
+    is_real = np.arange(padded_columns) < columns
+    real = np.packbits(is_real, bitorder="little").view("<i4")[:, None]
+    last = read(words, jnp.full(1, columns - 1, jnp.int32))
+    return (pad_axis(words, 2, len(real)) & real) | jnp.where(last, ~real, 0)
 
 
 def transpose(words: Words, columns: int) -> Words:

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask, call_repr
-from jaxmask._masks.frame import Frame
+from jaxmask._masks.frame import Frame, saturating_add
+from jaxmask._masks.padding import padding
 from jaxmask._masks.positional import causal
 from jaxmask._masks.terms import Term
 from jaxmask._pytree import pytree
@@ -33,7 +34,9 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
         raise ValueError(
             f"cache_positions must have shape (T,) or ({len(real)}, T), got {positions.shape}."
         )
-    return causal().with_positions(q=positions) & RealPrefix(jnp.asarray(real != 0))
+    # Slots past the last query are hidden anyway. As padding, they may hold anything.
+    written = padding(kv_lengths=saturating_add(positions.max(-1, initial=-1), 1))
+    return causal().with_positions(q=positions) & written & RealPrefix(jnp.asarray(real != 0))
 
 
 def preprocess_causal_mask(

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Int32
 
 from jaxmask._arrays import Where, pad_axis, shared_index, tile_count
-from jaxmask._masks.bits import WORD
+from jaxmask._masks import bits
 from jaxmask._masks.frame import INT_MAX
 from jaxmask._masks.terms import AllOf, Span, Term, all_of, conjuncts, has_bits
 from jaxmask._planning.bounds import Bounder, bounder
@@ -107,7 +107,7 @@ def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Ter
     padded = term.map(
         rows=lambda x: pad_axis(x, 2, padded_rows, "edge"),
         columns=lambda x: pad_axis(x, 2, padded_columns, "edge"),
-        bits=lambda x: pad_axis(pad_axis(x, 3, padded_rows, "edge"), 2, padded_columns // WORD),
+        bits=lambda x: bits.extend(pad_axis(x, 3, padded_rows, "edge"), columns, padded_columns),
     )
     is_real = jnp.arange(padded_rows, dtype=jnp.int32)[None, None] < rows
     last = jnp.where(is_real, jnp.int32(columns - 1), jnp.int32(-1))

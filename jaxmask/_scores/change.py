@@ -6,7 +6,7 @@ remains runs for each pair. JAX differentiates the first part, and the backends 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Shaped
 
 from jaxmask._masks.frame import Sizes
-from jaxmask._program import Program, Variable, elementwise, map_leading
+from jaxmask._program import Program, Step, Variable, elementwise, map_leading
 from jaxmask._pytree import pytree, static
 
 # The places of a score_fn's arguments.
@@ -80,7 +80,9 @@ class Change:
         count = len(self.operands)
         return replace(self, operands=tuple(arrays[:count]), tables=tuple(arrays[count:]))
 
-    def of_pair(self, score: Array, i: Array, j: Array, *arrays: Array) -> Float[Array, ""]:
+    def of_pair(
+        self, score: Array, i: Array, j: Array, *arrays: Array, run: Callable[..., Any] = Step.run
+    ) -> Float[Array, ""]:
         """One pair's new score, from its operands and the tables."""
         if self.has_bias:
             score, arrays = score + arrays[0].astype(score.dtype), arrays[1:]
@@ -88,7 +90,7 @@ class Change:
             return score
         traced_as = (variable.dtype for variable in self.per_pair.inputs[3:])
         arrays = tuple(x.astype(dtype) for x, dtype in zip(arrays, traced_as, strict=True))
-        return self.per_pair(score, i, j, *arrays)[0].astype(score.dtype)
+        return self.per_pair(score, i, j, *arrays, run=run)[0].astype(score.dtype)
 
     def apply(
         self,
@@ -97,17 +99,23 @@ class Change:
         i: Int32[Array, "rows"],
         j: Int32[Array, "columns"],
     ) -> Float[Array, "batch heads rows columns"]:
-        def shielded(x: Array) -> Array:
-            """A derivative may be NaN on a hidden pair; the choice keeps it out of the sums."""
-            is_float = jnp.issubdtype(x.dtype, jnp.floating)
-            return jnp.where(visible, x, 0) if is_float and self.per_pair else x
+        def one_pair(tables: tuple[Array, ...], visible: Array, *scalars: Array) -> Array:
+            def shielded(x: Array) -> Array:
+                """A derivative may be NaN on a hidden pair; a choice keeps it out of the sums."""
+                is_float = jnp.issubdtype(x.dtype, jnp.floating)
+                return jnp.where(visible, x, 0) if is_float and self.per_pair else x
+
+            def run(step: Step, *args: Any) -> Sequence[Array]:
+                results = step.run(*args)
+                return [*map(shielded, results)] if any(map(jnp.ndim, args)) else results
+
+            return self.of_pair(*map(shielded, scalars), *tables, run=run)
 
         def one_sequence(tables: tuple[Array, ...], *arrays: Array) -> Array:
-            return elementwise(lambda *scalars: self.of_pair(*scalars, *tables), *arrays)
+            return elementwise(functools.partial(one_pair, tables), *arrays)
 
         indices = i.reshape(1, 1, -1, 1), j.reshape(1, 1, 1, -1)
-        arrays = shielded(scores), *indices, *map(shielded, self.operands)
-        return map_leading(one_sequence, self.tables, *arrays)
+        return map_leading(one_sequence, self.tables, visible, scores, *indices, *self.operands)
 
 
 def _run_ahead(function: ScoreFunction, variable: Variable, sizes: Sizes) -> Array:

@@ -29,18 +29,18 @@ from jaxmask._scores.scoring import Scoring
 
 def forward(
     platform: str, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, PerQuery]:
+) -> tuple[Output, PerQuery, PerQuery]:
     tiling = Tiling.of(platform, key, visibility)
     tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
     _, results = by_sequence(_forward, tiling.walk, scoring.map_pairs(tiling.pairs), (), *tiled)
-    out, lse = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
-    return out.astype(query.dtype), lse[..., 0]
+    out, peak, rest = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
+    return out.astype(query.dtype), peak[..., 0], rest[..., 0]
 
 
 def _forward(walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled, v: Tiled) -> Any:
     dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
 
-    def row_tile(row: Array) -> tuple[Array, Array]:
+    def row_tile(row: Array) -> tuple[Array, ...]:
         queries = take(q, row)
 
         def step(tile: Tile, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -59,7 +59,7 @@ def _forward(walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled, v: Tiled)
         peak = jnp.maximum(sinks, jnp.finfo(dtype).min)
         state = zeros.repeat(v.shape[-1], -1), peak, jnp.exp(sinks - peak)
         out, peak, total = visit(walk, row, step, state)
-        return out / jnp.where(total == 0, 1, total), peak + jnp.log(total)
+        return out / jnp.where(total == 0, 1, total), peak, jnp.log(total)
 
     results = lax.map(row_tile, jnp.arange(walk.row_tiles, dtype=jnp.int32))
     return (), tuple(x.swapaxes(0, 1) for x in results)

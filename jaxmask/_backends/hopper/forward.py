@@ -49,7 +49,7 @@ class _Scratch(NamedTuple):
 
 def forward(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, PerQuery]:
+) -> tuple[Output, PerQuery, PerQuery]:
     batch, q_len, heads, _ = query.shape
     dim, value_dim, dtype = round_up(key.shape[3], 64), round_up(value.shape[3], 64), query.dtype
     walk = visibility.walk(hopper_tiles(dim, value_dim).forward)
@@ -69,7 +69,7 @@ def forward(
     )
     outputs = (
         jax.ShapeDtypeStruct((*q.shape[:3], value_dim), dtype),
-        jax.ShapeDtypeStruct((batch, heads, walk.row_tiles * rows), jnp.float32),
+        jax.ShapeDtypeStruct((2, batch, heads, walk.row_tiles * rows), jnp.float32),
     )
 
     def body(*refs: Any) -> None:
@@ -79,7 +79,8 @@ def forward(
     blocks = order.resident_blocks
     run = launch(body, "jaxmask_forward", blocks=blocks, outputs=outputs, scratch=scratch)
     out, lse = run(q, k, v, walk, laid_out(scoring, walk.shape))
-    return out[:, :q_len, :, : value.shape[3]], lse[:, :, :q_len].swapaxes(1, 2)
+    peak, rest = lse[..., :q_len].swapaxes(2, 3)
+    return out[:, :q_len, :, : value.shape[3]], peak, rest
 
 
 class _Kernel(NamedTuple):
@@ -93,7 +94,7 @@ class _Kernel(NamedTuple):
     walk: Walk
     scoring: Scoring
     out: Ref
-    lse: Ref
+    lse: Ref  # In two parts.
     scratch: _Scratch
 
     def produce(self) -> None:
@@ -146,7 +147,8 @@ class _Kernel(NamedTuple):
             rows = pl.ds(self._first_row(item, consumer), ROWS)
             destination = self.out.at[item.sequence, rows, item.head]
             send(softmax.normalise(out), scratch.staging.at[consumer], destination)
-            self.lse[item.sequence, item.head, rows] = softmax.lse(scorer)
+            for part, values in enumerate(softmax.lse_parts(scorer)):
+                self.lse[part, *item.where, rows] = values
             return next_index(), end
 
         lax.while_loop(self._is_item, compute_item, (next_index(), jnp.int32(0)))

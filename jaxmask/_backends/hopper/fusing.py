@@ -1,6 +1,7 @@
 """Runs a function of scalars on a whole tile inside a kernel, and says when that cannot be done."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,19 @@ from jaxmask._backends.hopper.fragments import MATRIX, ROWS
 from jaxmask._program import Program, Step, from_jaxpr
 from jaxmask._scores.change import cut
 
+
+def _power(x: Array, y: Array) -> Array:
+    y = y.astype(x.dtype)
+    odd = jnp.abs(y - 2 * jnp.round(y / 2))  # 0 for an even y, 1 for an odd one.
+    sign = jnp.where((x >= 0) | (odd == 0), 1, jnp.where(odd == 1, -1, jnp.full_like(x, jnp.nan)))
+    return jnp.where(y == 0, 1, sign * jnp.exp(y * jnp.log(jnp.abs(x))))
+
+
+def _integer_power(x: Array, y: int) -> Array:
+    power = functools.reduce(operator.mul, [x] * abs(y), jnp.ones_like(x))
+    return power if y >= 0 else 1 / power
+
+
 _UNCHANGED = {"broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient"}
 # Mosaic GPU lacks these, or lacks them for bools.
 _REWRITTEN: dict[str, Callable[..., Array]] = {
@@ -20,6 +34,7 @@ _REWRITTEN: dict[str, Callable[..., Array]] = {
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
     "log1p": lambda x: jnp.log(1 + x),
     "expm1": lambda x: jnp.exp(x) - 1,
+    "pow": _power,
     "not": lambda x: x ^ (True if x.dtype == bool else -1),
 }
 # The hardware's versions are accurate only near zero.
@@ -55,6 +70,8 @@ def _run_step(step: Step, *args: Any) -> Sequence[Array]:
         return [args[0] != 0]
     if name == "convert_element_type" and args[0].dtype == bool:
         return [jnp.where(args[0], *(jnp.full(shape, n, params["new_dtype"]) for n in (1, 0)))]
+    if name == "integer_pow":
+        return [_integer_power(args[0], params["y"])]
     return [_REWRITTEN[name](*args)] if name in _REWRITTEN else step.run(*args)
 
 
@@ -100,5 +117,6 @@ def why_not_fusible(score_fn: Program) -> str | None:
         traced = jax.jit(kernel).trace(*(tile(x.dtype) for x in per_pair.inputs))
         traced.lower(lowering_platforms=("cuda",))
     except Exception as error:  # Mosaic GPU has no one type for what it cannot lower.
-        return f"score_fn cannot be lowered into the kernels ({str(error).partition(chr(10))[0]})"
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return f"score_fn cannot be lowered into the kernels ({cause})"
     return None

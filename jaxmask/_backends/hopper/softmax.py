@@ -37,5 +37,5 @@ class OnlineSoftmax(NamedTuple):
     def normalise(self, out: Float[Array, "rows dim"]) -> Float[Array, "rows dim"]:
         return out * by_row(1 / jnp.where(self.total == 0, 1, self.total), out)
 
-    def lse(self, scorer: Scorer) -> Float[Array, "rows"]:
-        return self.peak * (scorer.factor / LOG2_E) + jnp.log2(self.total) * math.log(2)
+    def lse_parts(self, scorer: Scorer) -> tuple[Float[Array, "rows"], Float[Array, "rows"]]:
+        return self.peak * (scorer.factor / LOG2_E), jnp.log2(self.total) * math.log(2)
