@@ -74,9 +74,7 @@ def bind(
     if isinstance(mask, Plan):
         planned = mask._visibility
         needed, ready = jax.eval_shape(translate), (planned.by_query, planned.by_key)
-        if all(
-            a.shape == b.shape for a, b in zip(*map(jax.tree.leaves, (needed, ready)), strict=True)
-        ):
+        if [x.shape for x in jax.tree.leaves(needed)] == [x.shape for x in jax.tree.leaves(ready)]:
             return planned
     return Visibility(*translate(), {}, q_len, kv_len)
 

@@ -53,5 +53,5 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
 
 def shapes_for(platform: str, q_len: int, kv_len: int) -> set[TileShape]:
     """Every shape that a backend on `platform` may ask for."""
-    kernels = [shape for tiles in HOPPER.values() for shape in tiles] if platform == "gpu" else []
-    return {blockwise_tile(platform, q_len, kv_len), *kernels}
+    kernels = {HOPPER_QUERY_GRADIENT, *(shape for tiles in HOPPER.values() for shape in tiles)}
+    return {blockwise_tile(platform, q_len, kv_len), *(kernels if platform == "gpu" else ())}

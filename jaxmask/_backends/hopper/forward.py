@@ -169,40 +169,36 @@ class _Kernel(NamedTuple):
         # Four registers spare a short walk a wait for global memory.
         span = self.walk.clauses[0].map(rows=lambda x: load_rows(x, item.where, first_row))
 
-        def weigh(step: Array, softmax: OnlineSoftmax, last_weights: Array | None) -> Any:
+        def weigh(step: Array, softmax: OnlineSoftmax, last_weights: Array | None, acc: Ref) -> Any:
             """Runs this tile's softmax under the last tile's product with the values."""
+            q = queries.buffers[0].at[opaque_zero(step), pl.ds(consumer * ROWS, ROWS)]
+            plgpu.wgmma(acc, q, transposed(*keys.wait(step)))
+            if last_weights is not None:
+                plgpu.wgmma(out, last_weights, *values.contents(step - 1))
+            ticket = tickets[keys.slot(step)]
+            tile = Tile(item.where, first_row, column_tile(ticket) * width, width)
+            mask = TileMask(self.walk, tile, ticket, span)
 
-            def multiply(products: Ref) -> Any:
-                q = queries.buffers[0].at[opaque_zero(step), pl.ds(consumer * ROWS, ROWS)]
-                plgpu.wgmma(products, q, transposed(*keys.wait(step)))
-                if last_weights is not None:
-                    plgpu.wgmma(out, last_weights, *values.contents(step - 1))
-                ticket = tickets[keys.slot(step)]
-                tile = Tile(item.where, first_row, column_tile(ticket) * width, width)
-                mask = TileMask(self.walk, tile, ticket, span)
-                finished = plgpu.wgmma_accumulator_load(
-                    products, wait_n=int(last_weights is not None)
-                )
-                keys.release(step)
-                queries.release(0, when=step == end - 1)
-                updated, weights, fade = softmax.add(
-                    mask.apply(scorer.scores(finished, tile)), scorer
-                )
-                return updated, scorer.dropper(tile)(weights), fade
-
-            weighed = pl.run_scoped(multiply, accumulator(width))
+            products = plgpu.wgmma_accumulator_load(acc, wait_n=0 if last_weights is None else 1)
+            keys.release(step)
+            queries.release(0, when=step == end - 1)
+            softmax, weights, fade = softmax.add(mask.apply(scorer.scores(products, tile)), scorer)
+            weights = scorer.dropper(tile)(weights)
             # Waiting here, not at their use, keeps ptxas from moving the softmax behind `out[...]`.
             values.wait(step)
-            return weighed
+            return softmax, weights, fade
+
+        def weigh_tile(*args: Any) -> Any:
+            return pl.run_scoped(functools.partial(weigh, *args), accumulator(width))
 
         def advance(step: Array, carry: tuple[OnlineSoftmax, Array]) -> tuple[OnlineSoftmax, Array]:
-            softmax, weights, fade = weigh(step, *carry)
+            softmax, weights, fade = weigh_tile(step, *carry)
             so_far = out[...]
             values.release(step - 1)
             out[...] = so_far * by_row(fade, so_far)
             return softmax, weights.astype(self.q.dtype)
 
-        softmax, weights, _ = weigh(first_step, start, None)
+        softmax, weights, _ = weigh_tile(first_step, start, None)
         carry = softmax, weights.astype(self.q.dtype)
         softmax, weights = lax.fori_loop(first_step + 1, end, advance, carry)
         plgpu.wgmma(out, weights, *values.contents(end - 1))
