@@ -1,6 +1,7 @@
 """The planner, on tiles small enough to check pair by pair. Only this file uses its insides."""
 
 import functools
+import itertools
 import math
 import operator
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxmask._masks import terms
 from jaxmask._planning import census, plan
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import MAX_RUNS, column_tile, must_check
@@ -210,3 +212,26 @@ def test_a_matrix_of_tiles_too_large_to_classify_at_once():
     tokens = 2100
     rule = rules.causal() & rules.segments(np.sort(integers(9, tokens)))
     Tiles(rule, tokens, tokens, TileShape(1, 1), batch=1, heads=1).assert_tight()
+
+
+@pytest.mark.parametrize("lengths", [(5, 8), (8, 5)])
+def test_unions_of_spans_that_reach_an_end_are_exact_both_ways(lengths):
+    T, S = lengths
+    anchored = [
+        rules.causal(),
+        rules.window(1, None),
+        rules.prefix(np.array([0, 3])),
+        rules.padding(q_lengths=2),
+        rules.causal() & rules.padding(kv_lengths=np.array([4, 1])),
+        rules.window(None, 2) & rules.window(1, None),
+    ]
+    unions = [a | b for a, b in itertools.combinations(anchored, 2)]
+
+    def both_ways(mask):
+        seen = plan.bind(mask, (2,), 1, T, S)
+        return terms.dense(seen.by_query, T, S), terms.dense(seen.by_key, S, T).mT
+
+    got = quick_jit(lambda masks: [*map(both_ways, masks)])([rule.mask() for rule in unions])
+    for rule, views in zip(unions, got, strict=True):
+        for view in views:
+            assert (np.asarray(view) == rule.visible(T, S)).all(), rule

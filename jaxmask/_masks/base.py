@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.frame import Frame
-from jaxmask._masks.terms import AnyOf, NoneOf, Term, all_of, dense
+from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
 from jaxmask._pytree import pytree
 
 if TYPE_CHECKING:
@@ -227,7 +227,7 @@ class Both(_Pair):
 @pytree
 class Either(_Pair):
     def _term(self, frame: Frame) -> Term:
-        return AnyOf((self.left._term(frame), self.right._term(frame)))
+        return either(self.left._term(frame), self.right._term(frame))
 
     def __repr__(self) -> str:
         return f"{self.left!r} | {self.right!r}"

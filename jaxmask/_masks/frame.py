@@ -135,13 +135,19 @@ class Frame:
         return Span(first, first + (self.columns.count - 1))
 
     def between(
-        self, low: Array, high: Array, reach: tuple[float, float] = (math.inf, math.inf)
+        self,
+        low: Array | None,
+        high: Array | None,
+        reach: tuple[float, float] = (math.inf, math.inf),
     ) -> Term:
-        """Each row sees the columns whose position is from `low` to `high`.
+        """Each row sees the columns whose position is from `low` to `high`. None is no limit.
 
         `reach` promises how far before and after the row's own position those can lie.
         """
         rows, columns = self.rows, self.columns
+        anchors = frozenset(end for end, x in (("first", low), ("last", high)) if x is None)
+        low = jnp.int32(INT_MIN) if low is None else low
+        high = jnp.int32(INT_MAX) if high is None else high
         low, high, positions = jnp.broadcast_arrays(low, high, rows.positions)
         if rows.given_positions is not None:
             # Absent rows are hidden anyway; emptied here, they cannot widen their tile's bounds.
@@ -152,7 +158,7 @@ class Frame:
         first = jnp.clip(saturating_add(low, -columns.offset), 0, columns.count)
         last = jnp.clip(saturating_add(high, -columns.offset), -1, columns.count - 1)
         diagonal = rows.offset - columns.offset
-        return Span(first, last, band=(diagonal - reach[0], diagonal + reach[1]))
+        return Span(first, last, band=(diagonal - reach[0], diagonal + reach[1]), anchors=anchors)
 
     def only(
         self, tokens: Tokens, kept: Bool[Array, "#batch #heads count"], *, padding: bool
@@ -161,10 +167,12 @@ class Frame:
         if tokens is not self.rows:
             return Present(kept.astype(jnp.int32))
         last = jnp.where(kept, jnp.int32(self.columns.count - 1), jnp.int32(-1))
-        return Span(jnp.zeros_like(last), last, marks_padding=padding)
+        return Span(
+            jnp.zeros_like(last), last, marks_padding=padding, anchors=frozenset(("first", "last"))
+        )
 
     def below(self, tokens: Tokens, limit: Int32[Array, "#batch 1 1"], *, padding: bool) -> Term:
         """Hides the queries or keys whose position is not below `limit`."""
         if tokens is self.rows:
             return self.only(tokens, tokens.positions < limit, padding=padding)
-        return self.between(jnp.int32(INT_MIN), saturating_add(limit, -1))
+        return self.between(None, saturating_add(limit, -1))

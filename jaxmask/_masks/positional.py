@@ -71,14 +71,20 @@ def prefix(n: Values) -> Mask:
     return Prefix(arguments.size("prefix: n", n, least=0))
 
 
-def _around(frame: Frame, left: Array, right: Array, reach: tuple[float, float]) -> Term:
-    """The window from `p - left` to `p + right`, open on a side that is negative."""
+def _around(
+    frame: Frame, left: Array | None, right: Array | None, reach: tuple[float, float]
+) -> Term:
+    """The window from `p - left` to `p + right`, open on a side that is None or negative."""
     if frame.by_key:
         left, right, reach = right, left, (reach[1], reach[0])
-    here = frame.rows.positions
-    low = jnp.where(left < 0, INT_MIN, saturating_add(here, -jnp.maximum(left, 0)))
-    high = jnp.where(right < 0, INT_MAX, saturating_add(here, right))
-    return frame.between(low, high, reach)
+
+    def edge(size: Array | None, direction: int, far: int) -> Array | None:
+        if size is None:
+            return None
+        moved = saturating_add(frame.rows.positions, direction * jnp.maximum(size, 0))
+        return jnp.where(size < 0, far, moved)
+
+    return frame.between(edge(left, -1, INT_MIN), edge(right, 1, INT_MAX), reach)
 
 
 @pytree
@@ -88,8 +94,11 @@ class Window(Mask):
     align: Align = static()
 
     def _term(self, frame: Frame) -> Term:
-        left = frame.per_sequence("window: left", size_array(self.left))
-        right = frame.per_sequence("window: right", size_array(self.right))
+        def side(name: str, size: Size) -> Array | None:
+            is_open = isinstance(size, Fixed) and size.value < 0
+            return None if is_open else frame.per_sequence(f"window: {name}", size_array(size))
+
+        left, right = side("left", self.left), side("right", self.right)
         aligned = frame.top_left() if self.align == "top_left" else frame
         return _around(aligned, left, right, (known_limit(self.left), known_limit(self.right)))
 

@@ -59,6 +59,8 @@ class Span(Term):
     band: tuple[float, float] = static(default=(-float("inf"), float("inf")))
     # Whether an empty row is padding, whose query, key or value may hold anything.
     marks_padding: bool = static(default=False)
+    # The ends of the row, "first" and "last", that every row is known to reach unless it is empty.
+    anchors: frozenset[str] = static(default=frozenset())
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return (offset >= self.first - origin) & (offset <= self.last - origin)
@@ -69,7 +71,17 @@ class Span(Term):
             jnp.minimum(self.last, other.last),
             (max(self.band[0], other.band[0]), min(self.band[1], other.band[1])),
             self.marks_padding or other.marks_padding,
+            self.anchors & other.anchors,
         )
+
+    def unite(self, other: "Span") -> "Span":
+        """The union, which is a span only if the two share an anchor."""
+        mine, theirs = self.first <= self.last, other.first <= other.last
+        first = jnp.where(mine & (~theirs | (self.first < other.first)), self.first, other.first)
+        last = jnp.where(mine & (~theirs | (self.last > other.last)), self.last, other.last)
+        band = min(self.band[0], other.band[0]), max(self.band[1], other.band[1])
+        marks_padding = self.marks_padding and other.marks_padding
+        return Span(first, last, band, marks_padding, self.anchors & other.anchors)
 
 
 @pytree
@@ -162,6 +174,13 @@ def all_of(terms: Iterable[Term]) -> Term:
     merged: list[Term] = [functools.reduce(Span.intersect, spans)] if spans else []
     merged += [term for term in flat if not isinstance(term, Span)]
     return merged[0] if len(merged) == 1 else AllOf(tuple(merged))
+
+
+def either(a: Term, b: Term) -> Term:
+    """The union; one span where that is certain, as for a prefix language model."""
+    if isinstance(a, Span) and isinstance(b, Span) and a.anchors & b.anchors:
+        return a.unite(b)
+    return AnyOf((a, b))
 
 
 def real_rows(term: Term) -> Bool[Array, "#batch #heads rows"] | None:
