@@ -68,8 +68,7 @@ def _attend(
         index, heads = item
         scores = jnp.matmul(heads, key[:, 0].T, precision="highest") / math.sqrt(case.dim)
         scores = case.changed_scores(scores, head_indices, index, tokens)
-        # Fused into the softmax, a 2-D neighbourhood gives wrong gradients on a GPU (jax 0.11.2).
-        seen = jax.lax.optimization_barrier(case.visible(row, index, tokens))
+        seen = case.visible(row, index, tokens)
         weights = jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen
         return jnp.matmul(weights, value[:, 0], precision="highest")
 

@@ -18,8 +18,8 @@ from benchmarks.contender import CannotRun, Contender
 
 # Float32 scores and their gradient, and 16-bit weights and theirs.
 _DENSE_BYTES_PER_SCORE = 12
-# XLA's autotuner holds several copies of the scores at once, so leave it room.
-_DENSE_SHARE_OF_MEMORY = 0.5
+# XLA's autotuner holds several copies of the scores at once, and the pool does not shrink again.
+_DENSE_SHARE_OF_MEMORY = 0.25
 _ASSUMED_MEMORY = 8e9  # For a device that reports none, as a CPU.
 _CUDNN_BIAS_BYTES = 2**31  # The benchmark's own limit: every offset stays within int32.
 

@@ -42,19 +42,30 @@ class Programs(NamedTuple):
     entries: dict[str, Entry | Exception]
 
 
+class _OnDemand(Executor):
+    """Runs nothing until its result is asked for."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
+        future: Any = Future()
+        future.result = functools.cache(lambda: function(*arguments))
+        return future
+
+
 def compile_all(cases: Sequence[Case], entrants: Entrants) -> list[Programs]:
     # Tracing holds the GIL, so it stays on this thread; compiling releases it.
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, ThreadPoolExecutor(1) as queue:
-        return [_start_case(pool, queue, case, entrants) for case in cases]
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        return [_start_case(pool, case, entrants) for case in cases]
 
 
-def _start_case(pool: Executor, queue: Executor, case: Case, entrants: Entrants) -> Programs:
+def _start_case(pool: Executor, case: Case, entrants: Entrants) -> Programs:
     entries: dict[str, Entry | Exception] = {}
     for name, entrant in entrants.items():
         try:
             contender = entrant(case)
-            # Autotuning allocates the scores, so programs that hold them compile one at a time.
-            entries[name] = _start_entry(queue if contender.holds_scores else pool, case, contender)
+            # Autotuning allocates the scores, so it waits until the case has the device.
+            entries[name] = _start_entry(
+                _OnDemand() if contender.holds_scores else pool, case, contender
+            )
         except Exception as error:  # Reported in the case's row.
             entries[name] = error
     return Programs(case, start_oracle(pool, case), entries)

@@ -1,6 +1,6 @@
 """The recipes and ALiBi as cases. Their sizes scale with the tokens, which are a power of two.
 
-Each has its definition written a second time, without jaxmask, in operators that jax and torch
+Each has its definition written a second time, without jaxmask, in operators that NumPy and torch
 share. It serves as the oracle's mask and as FlexAttention's `mask_mod`.
 """
 
@@ -26,7 +26,14 @@ class Variant(Case):
     alibi: bool = False
 
     def visible(self, row: Array, query: Array, key: Array) -> Array:
-        return self.rule(query, key, None if self.table is None else jnp.asarray(self.table))
+        return (jnp.asarray(self._visible_bits)[query, key >> 3] >> (key & 7)) & 1 == 1
+
+    @functools.cached_property
+    def _visible_bits(self) -> np.ndarray:
+        """From NumPy: inside the oracle, XLA gets the neighbourhood's rule wrong on a GPU."""
+        tokens = np.arange(self.tokens, dtype=np.int32)
+        blocks = (self.rule(rows[:, None], tokens, self.table) for rows in np.split(tokens, 64))
+        return np.concatenate([np.packbits(block, -1, bitorder="little") for block in blocks])
 
     def changed_scores(self, scores: Array, head: Array, query: Array, key: Array) -> Array:
         slope = jnp.exp2(-8 * (head + 1) / self.heads)
