@@ -65,6 +65,10 @@ class Span(Term):
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return (offset >= self.first - origin) & (offset <= self.last - origin)
 
+    def live_rows(self) -> Bool[Array, "#batch #heads rows"]:
+        """False for the rows that see nothing."""
+        return self.first <= self.last
+
     def intersect(self, other: "Span") -> "Span":
         return Span(
             jnp.maximum(self.first, other.first),
@@ -76,7 +80,7 @@ class Span(Term):
 
     def unite(self, other: "Span") -> "Span":
         """The union, which is a span only if the two share an anchor."""
-        mine, theirs = self.first <= self.last, other.first <= other.last
+        mine, theirs = self.live_rows(), other.live_rows()
         first = jnp.where(mine & (~theirs | (self.first < other.first)), self.first, other.first)
         last = jnp.where(mine & (~theirs | (self.last > other.last)), self.last, other.last)
         band = min(self.band[0], other.band[0]), max(self.band[1], other.band[1])
@@ -186,7 +190,7 @@ def either(a: Term, b: Term) -> Term:
 def real_rows(term: Term) -> Bool[Array, "#batch #heads rows"] | None:
     """False for the rows that `term` marks as padding, or None if it marks none."""
     if isinstance(term, Span) and term.marks_padding:
-        return term.first <= term.last
+        return term.live_rows()
     if isinstance(term, AllOf | AnyOf):
         marked = [real for part in term.terms if (real := real_rows(part)) is not None]
         if isinstance(term, AllOf) and marked:

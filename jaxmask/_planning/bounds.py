@@ -59,7 +59,7 @@ def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
             return _bits(term.words, shape)
         case AllOf() | AnyOf():
             if isinstance(term, AllOf) and isinstance(span := term.terms[0], Span):
-                relevant &= span.first <= span.last
+                relevant &= span.live_rows()
             parts = [bounder(part, shape, relevant) for part in term.terms]
             join = Bounds.both if isinstance(term, AllOf) else Bounds.either
             return lambda *tiles: functools.reduce(join, (part(*tiles) for part in parts))

@@ -80,7 +80,7 @@ def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
     clauses = _clauses(term, rows, columns, shape)
     span = clauses[0]
     assert isinstance(span, Span)
-    bounders = [bounder(clause, shape, span.first <= span.last) for clause in clauses]
+    bounders = [bounder(clause, shape, span.live_rows()) for clause in clauses]
 
     # Only the tiles in the span's static band are candidates.
     lowest = int(min(max(span.band[0], -rows), columns))
