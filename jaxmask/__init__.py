@@ -5,8 +5,11 @@ import types as _types
 
 from jaxmask import tiling
 from jaxmask._attention import attention
+from jaxmask._cache import KVCache
 from jaxmask._dense import apply_mask, attention_weights, masked_scores
 from jaxmask._explain import Explanation, explain
+from jaxmask._flax.attention_fn import attention_fn
+from jaxmask._jax_nn import dot_product_attention
 from jaxmask._masks.arbitrary import from_array, from_fn
 from jaxmask._masks.base import Mask
 from jaxmask._masks.packed import PackedMask
@@ -19,15 +22,18 @@ from jaxmask._scores.alibi import alibi
 
 __all__ = [
     "Explanation",
+    "KVCache",
     "Mask",
     "PackedMask",
     "Plan",
     "alibi",
     "apply_mask",
     "attention",
+    "attention_fn",
     "attention_weights",
     "causal",
     "chunked",
+    "dot_product_attention",
     "explain",
     "from_array",
     "from_attention_mask",
@@ -44,6 +50,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    if name == "nnx":  # Loaded on first use, so that importing jaxmask does not import Flax.
+    if name in ("linen", "nnx"):  # Loaded on first use: importing jaxmask does not import Flax.
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import Call
 from jaxmask._masks.base import Mask
+from jaxmask._scores.options import switch
 
 
 @overload
@@ -47,6 +48,7 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     sinks: Float[ArrayLike, "heads"] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
     return_lse: bool = False,
     reproducible: bool = False,
     implementation: Implementation | None = None,
@@ -73,6 +75,7 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
         sinks: For each head one more score in the softmax, which has no value.
         dropout_rate: The share of the weights to zero. The others grow to make up for it.
         dropout_rng: The random key that sets the pattern, which is the same on every backend.
+        broadcast_dropout: Whether all sequences and heads share one pattern.
         return_lse: Whether to return the log of each query's sum of exponentials too, in float32.
         reproducible: Makes the gradients bitwise equal from run to run; the kernels take longer.
         implementation: `"pallas"`, `"blockwise"` or `"reference"`. None takes the fastest that
@@ -84,8 +87,6 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     >>> print(jm.attention(q, k, v, jm.sliding_window(2))[:, 0, 0])
     [0.  0.5 1.5 2.5]
     """
-    if not isinstance(reproducible, bool):
-        raise TypeError(f"reproducible must be True or False, got {reproducible!r}.")
     call = Call.check(
         (query, key, value),
         mask,
@@ -96,10 +97,11 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
         implementation=implementation,
     )
     call.choice.warn_if_slow()
-    out, lse = _attend(call, reproducible)
+    out, lse = _attend(call, switch("reproducible", reproducible))
     return (out, lse) if return_lse else out
 
 

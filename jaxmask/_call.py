@@ -47,7 +47,7 @@ class Call:
         **options: Any,
     ) -> "Call":
         """The operands may be arrays, or anything else with a shape and a dtype."""
-        _check_operands(*operands)
+        check_operands(*operands)
         query, key, last = *operands[:2], operands[-1]
         sizes = Sizes(tuple(query.shape[:-3]), query.shape[-2], query.shape[-3], key.shape[-3])
         checked = check_options(query, sizes, **options)
@@ -86,7 +86,7 @@ def _dtype(x: Any) -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(x.dtype)
 
 
-def _check_operands(query: Any, key: Any, *value: Any) -> None:
+def check_operands(query: Any, key: Any, *value: Any) -> None:
     for (name, dims), x in zip(_DIMS.items(), (query, key, *value), strict=False):
         if not (hasattr(x, "shape") and hasattr(x, "dtype")):
             raise TypeError(f"{name} must be an array, got {type(x).__name__}.")

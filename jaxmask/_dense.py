@@ -64,6 +64,7 @@ def attention_weights(
     sinks: Float[ArrayLike, "heads"] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
     implementation: Implementation | None = None,
 ) -> Float[Array, "*batch heads T S"]:
     """The float32 weights that `attention` gives the values, dropout included.
@@ -80,6 +81,7 @@ def attention_weights(
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
         implementation=implementation,
     )
     call.choice.warn_if_slow()

@@ -1,35 +1,46 @@
 """Flax NNX modules on jaxmask's attention."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
+from flax.typing import Initializer
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
+from jaxmask._cache import KVCache
 from jaxmask._call import as_mask
+from jaxmask._flax import layer, storage
+from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
-from jaxmask._scores.options import checked_softcap
+from jaxmask._scores.options import checked_softcap, switch
 
 __all__ = ["MultiHeadAttention"]
 
+storage.register()
+
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """`flax.nnx.MultiHeadAttention` for training, which takes a `Mask` as well as a dense array.
+    """`flax.nnx.MultiHeadAttention` that takes a `Mask`, and decodes through a `KVCache`.
 
     It has Flax's constructor arguments and parameter tree, so checkpoints load either way.
-    Decoding, attention dropout, `sow_weights` and `attention_fn` are not supported, and raise.
 
     Args:
         *args: As in Flax: `num_heads`, `in_features` and so on.
         mask: Applies to every call, together with any mask that the call brings.
-        scale: See `jaxmask.attention`.
-        softcap: See `jaxmask.attention`.
-        implementation: See `jaxmask.attention`.
-        **kwargs: As in Flax: `num_kv_heads`, `dtype`, `normalize_qk`, `rngs` and so on.
+        rotary: `rotary(x, positions)` turns the queries, and then the keys, before they meet.
+        sinks: Whether to learn a sink for each head, as the parameter `sinks`.
+        sinks_init: Makes the sinks' first values.
+        scale: See `jaxmask.attention`, as for the next four.
+        softcap: A cap on the scores.
+        score_fn: A change to each score.
+        reproducible: Whether gradients must be bitwise equal from run to run.
+        implementation: The backend.
+        **kwargs: As in Flax: `num_kv_heads`, `dtype`, `dropout_rate`, `rngs` and so on.
 
-    >>> import jax.numpy as jnp, jaxmask as jm
+    >>> import jaxmask as jm
     >>> layer = MultiHeadAttention(4, 32, mask=jm.sliding_window(3), rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((1, 6, 32)), mask=jm.segments([[0, 0, 0, 0, 1, 1]])).shape
     (1, 6, 32)
@@ -38,22 +49,31 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def __init__(
         self,
         *args: Any,
-        mask: Mask | Array | None = None,
+        mask: Mask | ArrayLike | None = None,
+        rotary: layer.Rotary | None = None,
+        sinks: bool = False,
+        sinks_init: Initializer = nnx.initializers.zeros,
         scale: float | None = None,
         softcap: float | None = None,
+        score_fn: Callable[..., Array] | None = None,
+        reproducible: bool = False,
         implementation: Implementation | None = None,
         **kwargs: Any,
     ) -> None:
-        if "attention_fn" in kwargs:
-            raise TypeError(
-                f"attention_fn must not be given, as this module is its own, got "
-                f"{kwargs['attention_fn']!r}."
-            )
         super().__init__(*args, **kwargs)
+        layer.require_default(
+            "attention_fn", self.attention_fn, nnx.dot_product_attention, layer.OWN
+        )
         self.mask = nnx.data(None if mask is None else as_mask(mask))
-        self.scale = scale
-        self.softcap = checked_softcap(softcap)
+        self.rotary, self.score_fn = rotary, score_fn
+        self.scale, self.softcap = scale, checked_softcap(softcap)
+        self.reproducible = reproducible
         self.implementation: Implementation | None = implementation
+        self.cache: nnx.Cache[KVCache] | None = nnx.data(None)
+        self.sinks: nnx.Param[Array] | None = nnx.data(None)
+        if switch("sinks", sinks):
+            shape = (self.num_heads,)
+            self.sinks = nnx.Param(sinks_init(kwargs["rngs"].params(), shape, self.param_dtype))
 
     def __call__(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
@@ -61,7 +81,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         inputs_k: Float[Array, "*batch S kv_features"] | None = None,
         inputs_v: Float[Array, "*batch S kv_features"] | None = None,
         *,
-        mask: Mask | Array | None = None,
+        mask: Mask | ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
@@ -69,44 +89,90 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         is_causal: bool = False,
         out_sharding: Any = None,
         qkv_sharding: Any = None,
+        input_positions: Values | None = None,
+        valid: Values | None = None,
+        bias: Float[ArrayLike, "..."] | None = None,
     ) -> Float[Array, "*batch T out_features"]:
         """Attends from `inputs_q` to `inputs_k` and `inputs_v`, each defaulting to the one before.
 
-        The arguments are Flax's; `is_causal` lines up the first query and key, as it does there.
+        The arguments are Flax's, and these. `valid` is `(*batch, T)` and false for padding, which
+        is hidden and takes no position. `input_positions` replace those that `rotary` gets. `bias`
+        is added to the scores. Decoding takes any number of tokens a call.
         """
-        self._reject_unsupported(deterministic, sow_weights, decode)
-        if inputs_k is None and inputs_v is not None:
-            raise ValueError("inputs_k must be given if inputs_v is, got None.")
+        inputs_k, inputs_v = layer.sources(inputs_q, inputs_k, inputs_v)
         if inputs_q.shape[-1] != self.in_features:
             raise ValueError(
                 f"inputs_q must have shape (*batch, T, {self.in_features}), got {inputs_q.shape}."
             )
-        inputs_k = inputs_q if inputs_k is None else inputs_k
-        inputs_v = inputs_k if inputs_v is None else inputs_v
+        decode = bool(self.decode if decode is None else decode)
+        if decode and self.cache is None:
+            raise ValueError("decode=True needs a cache, and there is none: call init_cache first.")
 
         query = self.query(inputs_q, out_sharding=qkv_sharding)
         key = self.key(inputs_k, out_sharding=qkv_sharding)
         value = self.value(inputs_v, out_sharding=qkv_sharding)
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
-        query, key, value = self.qkv_promote_dtype((query, key, value), dtype=self.dtype)
 
-        for extra in (self.mask, causal(align="top_left") if is_causal else None):
-            if extra is not None:
-                mask = extra if mask is None else extra & as_mask(mask)
-        options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
-        out = attention(query, key, value, mask, implementation=self.implementation, **options)
+        options = layer.options_of(self) | self._dropout(deterministic, rngs)
+        options |= {"bias": bias, "sinks": None if self.sinks is None else self.sinks[...]}
+        top_left = causal(align="top_left") if is_causal else None
+        out, cache, weights = layer.attend(
+            self.qkv_promote_dtype((query, key, value), dtype=self.dtype),
+            layer.joined(self.mask, mask, top_left, decode=decode),
+            options,
+            cache=self.cache.get_value() if decode and self.cache is not None else None,
+            valid=valid,
+            rotary=self.rotary,
+            input_positions=input_positions,
+            with_weights=sow_weights,
+        )
+        if cache is not None and self.cache is not None:
+            self.cache.set_value(cache)
+        if sow_weights:
+            self.sow(nnx.Intermediate, "attention_weights", weights)
         return self.out(out, out_sharding=out_sharding)
 
-    def _reject_unsupported(
-        self, deterministic: bool | None, sow_weights: bool, decode: bool | None
+    def init_cache(
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, ring: bool = False
     ) -> None:
-        if self.decode if decode is None else decode:
-            raise NotImplementedError("decode must be False: this module has no cache, got True.")
-        if sow_weights:
-            raise NotImplementedError("sow_weights must be False: no weights are built, got True.")
-        is_deterministic = self.deterministic if deterministic is None else deterministic
-        if self.dropout_rate > 0 and not is_deterministic:
-            raise NotImplementedError(
-                f"dropout_rate must be 0 unless deterministic=True, got {self.dropout_rate}."
+        """Makes `self.cache` empty, for inputs of at most `(*batch, capacity, features)`.
+
+        The dtype must be that of the keys, and defaults to the module's, or else its parameters'.
+        """
+        if len(input_shape) < 2:
+            raise ValueError(
+                f"input_shape must be (*batch, capacity, features), got {input_shape}."
             )
+        dtype = next(x for x in (dtype, self.dtype, self.param_dtype) if x is not None)
+        sizes = tuple(input_shape[:-2]), input_shape[-2], self.num_kv_heads, self.head_dim
+        self.cache = nnx.Cache(KVCache.empty(*sizes, dtype, ring))
+
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """For `nnx.view`. With `decode=True` and both sizes, it makes a cache if there is none."""
+        super().set_view(deterministic, decode)
+        if decode and self.cache is None and batch_size is not None and max_length is not None:
+            batch = (batch_size,) if isinstance(batch_size, int) else batch_size
+            self.init_cache((*batch, max_length, self.in_features))
+
+    def _dropout(
+        self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> dict[str, Any]:
+        deterministic = self.deterministic if deterministic is None else deterministic
+        if not self.dropout_rate or deterministic:
+            return {}
+        if deterministic is None:
+            raise ValueError(
+                f"deterministic must be True or False, in the call or the module, as dropout_rate "
+                f"is {self.dropout_rate}, got None."
+            )
+        stream = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
+        if stream is None:
+            raise ValueError("rngs must be given for dropout if keep_rngs=False, got None.")
+        return layer.dropout_options(self.dropout_rate, stream(), self.broadcast_dropout)

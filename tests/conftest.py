@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
     parser.addoption(
         "--interpret",
         action="store_true",
@@ -96,6 +97,8 @@ def _is_redundant(item):
 
 
 def _reason_to_skip(item):
+    if item.get_closest_marker("slow") and not item.config.option.slow:
+        return "needs --slow"
     if item.get_closest_marker("gpu"):
         device = jax.devices()[0]
         if getattr(device, "compute_capability", None) != "9.0":

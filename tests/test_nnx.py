@@ -144,14 +144,13 @@ def test_nnx_jit_traces_once_for_new_bound_and_passed_masks():
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
-        (lambda: make(attention_fn=nnx.dot_product_attention), TypeError, "attention_fn"),
+        (lambda: make(attention_fn=jm.attention), TypeError, "attention_fn"),
         (lambda: make(softcap=-1.0), ValueError, "softcap.*-1.0"),
-        (lambda: make()(X, sow_weights=True), NotImplementedError, "sow_weights"),
-        (lambda: make()(X, decode=True), NotImplementedError, "decode"),
+        (lambda: make()(X, decode=True), ValueError, "init_cache"),
         (lambda: make()(X, None, X), ValueError, "inputs_k"),
         (lambda: make()(X[..., :5]), ValueError, r"inputs_q.*32.*\(2, 12, 5\)"),
     ],
-    ids=["attention_fn", "softcap", "sow_weights", "decode", "values_alone", "features"],
+    ids=["attention_fn", "softcap", "decode", "values_alone", "features"],
 )
 def test_misuse_raises(misuse, error, message):
     with pytest.raises(error, match=message):

@@ -1,6 +1,7 @@
 """Masks from any array or function."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -10,6 +11,7 @@ from jaxmask._masks import arguments, bits
 from jaxmask._masks.arguments import Flags, Values
 from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame
+from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Bits, Term
 from jaxmask._program import Program, elementwise, trace
 from jaxmask._pytree import pytree, static
@@ -61,6 +63,9 @@ class FromArray(Mask):
         if 1 in visible.shape[2:]:
             return _per_token(frame, visible, padding=True)
         return Bits(bits.pack_array(visible, transpose=frame.by_key))
+
+    def _select(self, selection: Selection) -> Mask:
+        return FromArray(replace(self.flags, values=selection.of_pairs("mask", self.flags.values)))
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield self.flags.shape[:-2] or (1,)

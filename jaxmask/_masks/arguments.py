@@ -144,9 +144,30 @@ def flags(name: str, values: Any) -> Flags:
         return Flags(jnp.asarray(array == 1))
 
 
+def broadcast(name: str, values: Array, shape: tuple[int, ...]) -> Array:
+    """A `(*batch, tokens)` array at `shape`. Only its batch dims may be shared."""
+    aligned = zip(reversed(values.shape), reversed(shape), strict=False)
+    fits = values.ndim <= len(shape) and all(n in (1, size) for n, size in aligned)
+    if not fits or values.shape[-1:] != shape[-1:]:
+        raise ValueError(f"{name} must have shape (*batch, T) = {shape}, got {values.shape}.")
+    return values if values.shape == shape else jnp.broadcast_to(values, shape)
+
+
+def valid_tokens(valid: Any, shape: tuple[int, ...]) -> Flags:
+    """The `valid=` of a cache or a module, where None means all."""
+    if valid is None:
+        return Flags(jnp.ones(shape, bool))
+    real = flags("valid", valid)
+    return dataclasses.replace(real, values=broadcast("valid", real.values, shape))
+
+
+def batch_shape(batch: Any) -> tuple[int, ...]:
+    return tuple(length("batch", n) for n in (batch if isinstance(batch, tuple) else [batch]))
+
+
 def sizes(own: tuple[int, ...], T: Any, S: Any, batch: Any, heads: Any) -> Sizes:
     """The sizes that a mask's methods work at: those given, or else its `own` batch and heads."""
-    if batch is not None:
-        batch = tuple(length("batch", n) for n in (batch if isinstance(batch, tuple) else [batch]))
     heads = own[-1] if heads is None else length("heads", heads)
-    return Sizes(own[:-1] if batch is None else batch, heads, length("T", T), length("S", S))
+    return Sizes(
+        own[:-1] if batch is None else batch_shape(batch), heads, length("T", T), length("S", S)
+    )

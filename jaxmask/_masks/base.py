@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Soundness
-from jaxmask._masks.frame import Frame
+from jaxmask._masks.frame import INT_MAX, Frame
+from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
 from jaxmask._pytree import pytree
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from jaxmask._planning.plan import Plan
 
 Batch = int | tuple[int, ...]
+Reach: TypeAlias = int | Int32[Array, "*batch"]
 
 
 class Mask:
@@ -61,6 +63,15 @@ class Mask:
         """Whether a function in the mask reads `b` or `h`."""
         parts = (part for part in vars(self).values() if isinstance(part, Mask))
         return any(part._reads(index) for part in parts)
+
+    def _select(self, selection: Selection) -> "Mask":
+        """This mask of a whole sequence, with its per-token arrays cut down to some tokens."""
+        parts = {n: x._select(selection) for n, x in vars(self).items() if isinstance(x, Mask)}
+        return dataclasses.replace(self, **parts)  # pyright: ignore[reportArgumentType]
+
+    def _reach(self) -> Reach:
+        """How many positions before its own a query can see at most."""
+        return INT_MAX
 
     def _soundness(self) -> Soundness | None:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Soundness))
@@ -214,11 +225,18 @@ class _Pair(Mask):
         yield from self.left._shapes()
         yield from self.right._shapes()
 
+    def _joint_reach(self, of_ints: Any, of_arrays: Any) -> Reach:
+        both = self.left._reach(), self.right._reach()
+        return (of_ints if all(isinstance(n, int) for n in both) else of_arrays)(*both)
+
 
 @pytree
 class Both(_Pair):
     def _term(self, frame: Frame) -> Term:
         return all_of([self.left._term(frame), self.right._term(frame)])
+
+    def _reach(self) -> Reach:
+        return self._joint_reach(min, jnp.minimum)
 
     def __repr__(self) -> str:
         return " & ".join(_operand(m, tighter_than=(Either,)) for m in (self.left, self.right))
@@ -228,6 +246,9 @@ class Both(_Pair):
 class Either(_Pair):
     def _term(self, frame: Frame) -> Term:
         return either(self.left._term(frame), self.right._term(frame))
+
+    def _reach(self) -> Reach:
+        return self._joint_reach(max, jnp.maximum)
 
     def __repr__(self) -> str:
         return f"{self.left!r} | {self.right!r}"
@@ -262,6 +283,11 @@ class Positioned(Mask):
                 frame = dataclasses.replace(frame, **{side: tokens})
                 present.append(frame.only(tokens, positions >= 0, padding=True))
         return all_of([self.mask._term(frame), *present])
+
+    def _select(self, selection: Selection) -> Mask:
+        q = None if self.q is None else selection.of_queries("with_positions: q", self.q)
+        kv = None if self.kv is None else selection.of_keys("with_positions: kv", self.kv)
+        return Positioned(self.mask._select(selection), q, kv)
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield from self.mask._shapes()

@@ -16,6 +16,7 @@ from jaxmask._masks import arguments, bits, terms
 from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.base import Batch, Mask
 from jaxmask._masks.frame import Frame, Sizes
+from jaxmask._masks.selection import Selection
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -126,6 +127,21 @@ class PackedMask(Mask):
         words = sizes.flatten_batch("mask", self.words, 3, self.shape)
         words = lax.bitcast_convert_type(words, jnp.int32).swapaxes(2, 3)
         return terms.Bits(bits.transpose(words, self._kv_len) if frame.by_key else words)
+
+    def _select(self, selection: Selection) -> Mask:
+        selection.require("mask", self.shape, -1)
+        rows = selection.of_queries("mask", self.words, -2, 3)
+        keys = selection.keys.clip(0, self._kv_len - 1)[..., None, None, :]
+        rank = max(rows.ndim, keys.ndim)
+        rows, keys = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (rows, keys))
+
+        def visible_at(columns: Array) -> Array:
+            key = keys[..., columns]
+            words = jnp.take_along_axis(rows, key // bits.WORD, -1)
+            return ((words >> (key % bits.WORD).astype(jnp.uint32)) & 1 == 1).mT
+
+        words = lax.bitcast_convert_type(bits.pack(visible_at, keys.shape[-1]).mT, jnp.uint32)
+        return self.tree_unflatten(keys.shape[-1], (words, self._checked))
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield self.shape[:-2]

@@ -1,11 +1,15 @@
 """Masks that hide the tokens which are not real."""
 
+import functools
+import operator
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Flags, Size, Values, size_array
 from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame
+from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term, all_of
 from jaxmask._pytree import pytree
 
@@ -50,10 +54,10 @@ def padding(
 
 @pytree
 class Padding(Mask):
-    kv_valid: Flags | None
-    q_valid: Flags | None
-    q_lengths: Size | None
-    kv_lengths: Size | None
+    kv_valid: Flags | None = None
+    q_valid: Flags | None = None
+    q_lengths: Size | None = None
+    kv_lengths: Size | None = None
 
     def _term(self, frame: Frame) -> Term:
         frame = frame.by_index()
@@ -69,6 +73,20 @@ class Padding(Mask):
                 limit = frame.per_sequence(f"padding: {side}_lengths", size_array(lengths))
                 terms.append(frame.below(tokens, limit, padding=True))
         return all_of(terms)
+
+    def _select(self, selection: Selection) -> Mask:
+        parts = []
+        for side, take, indices, valid, lengths in (
+            ("q", selection.of_queries, selection.queries, self.q_valid, self.q_lengths),
+            ("kv", selection.of_keys, selection.keys, self.kv_valid, self.kv_lengths),
+        ):
+            kept = []
+            if valid is not None:
+                kept.append(replace(valid, values=take(f"padding: {side}_valid", valid.values)))
+            if lengths is not None:
+                kept.append(Flags(indices < size_array(lengths)[..., None]))
+            parts += [Padding(**{f"{side}_valid": flags}) for flags in kept]
+        return functools.reduce(operator.and_, parts)
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         for valid, lengths in ((self.q_valid, self.q_lengths), (self.kv_valid, self.kv_lengths)):

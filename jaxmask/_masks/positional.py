@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Fixed, Size, Values, known_limit, size_array
-from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.base import Mask, Reach, call_repr
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, saturating_add
 from jaxmask._masks.terms import Term, all_of
 from jaxmask._pytree import pytree, static
@@ -87,6 +87,13 @@ def _around(
     return frame.between(edge(left, -1, INT_MIN), edge(right, 1, INT_MAX), reach)
 
 
+def _reach_of(size: Size, less: int) -> Reach:
+    """The size, less something; a negative one is open."""
+    if isinstance(size, Fixed):
+        return INT_MAX if size.value < 0 else size.value - less
+    return jnp.where(size < 0, INT_MAX, size - less)
+
+
 @pytree
 class Window(Mask):
     left: Size
@@ -101,6 +108,9 @@ class Window(Mask):
         left, right = side("left", self.left), side("right", self.right)
         aligned = frame.top_left() if self.align == "top_left" else frame
         return _around(aligned, left, right, (known_limit(self.left), known_limit(self.right)))
+
+    def _reach(self) -> Reach:
+        return _reach_of(self.left, 0)
 
     def __repr__(self) -> str:
         align = None if self.align == "bottom_right" else self.align
@@ -123,6 +133,9 @@ class SlidingWindow(Mask):
         nonzero = jnp.broadcast_to(size != 0, (len(size), 1, frame.rows.count))
         return all_of([term, frame.only(frame.rows, nonzero, padding=False)])
 
+    def _reach(self) -> Reach:
+        return _reach_of(self.size, 1)
+
     def __repr__(self) -> str:
         return call_repr("sliding_window", self.size)
 
@@ -138,6 +151,9 @@ class Chunked(Mask):
         last = jnp.where(size < 1, INT_MIN, saturating_add(here, size - 1 - into_chunk))
         reach = known_limit(self.size) - 1
         return frame.between(here - into_chunk, last, (reach, reach))
+
+    def _reach(self) -> Reach:
+        return _reach_of(self.size, 1)
 
     def __repr__(self) -> str:
         return call_repr("chunked", self.size)

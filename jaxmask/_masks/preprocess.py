@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
@@ -12,7 +12,8 @@ from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
 from jaxmask._masks.padding import padding
 from jaxmask._masks.positional import causal
-from jaxmask._masks.terms import Term
+from jaxmask._masks.selection import Selection
+from jaxmask._masks.terms import Term, all_of
 from jaxmask._pytree import pytree
 
 
@@ -34,9 +35,7 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
         raise ValueError(
             f"cache_positions must have shape (T,) or ({len(real)}, T), got {positions.shape}."
         )
-    # Slots past the last query are hidden anyway. As padding, they may hold anything.
-    written = padding(kv_lengths=saturating_add(positions.max(-1, initial=-1), 1))
-    return causal().with_positions(q=positions) & written & RealPrefix(jnp.asarray(real != 0))
+    return FromAttentionMask(jnp.asarray(real != 0), positions)
 
 
 def preprocess_causal_mask(
@@ -54,10 +53,9 @@ def preprocess_causal_mask(
 
 
 @pytree
-class RealPrefix(Mask):
-    """Padding that is known only for the first keys."""
-
+class FromAttentionMask(Mask):
     real: Bool[Array, "batch n"]
+    slots: Int32[Array, "*batch T"]
 
     def _term(self, frame: Frame) -> Term:
         missing = frame.keys.count - self.real.shape[-1]
@@ -68,10 +66,19 @@ class RealPrefix(Mask):
             )
         real = jnp.pad(self.real, ((0, 0), (0, missing)), constant_values=True)
         kept = frame.per_token("attention_mask", real, frame.keys)
-        return frame.only(frame.keys, kept, padding=True)
+        # Slots past the last query are hidden anyway. As padding, they may hold anything.
+        written = padding(kv_lengths=saturating_add(self.slots.max(-1, initial=-1), 1))
+        earlier = (causal().with_positions(q=self.slots) & written)._term(frame)
+        return all_of([earlier, frame.only(frame.keys, kept, padding=True)])
+
+    def _select(self, selection: Selection) -> Mask:
+        keys = jnp.maximum(jnp.atleast_2d(selection.keys), 0)
+        real = jnp.take_along_axis(self.real, keys, -1, mode="fill", fill_value=True)
+        slots = selection.of_queries("cache_positions", self.slots)
+        return causal().with_positions(slots, selection.keys) & padding(real)
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield len(self.real), 1
 
     def __repr__(self) -> str:
-        return call_repr("padding", self.real)
+        return call_repr("from_attention_mask", self.real, self.slots)

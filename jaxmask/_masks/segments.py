@@ -10,6 +10,7 @@ from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, Tokens
+from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Equal, Term, all_of
 from jaxmask._pytree import pytree
 
@@ -80,6 +81,12 @@ class Segments(Mask):
         else:
             name, words = "kv_ids", self.kv_ids
         return tuple(frame.per_token(f"segments: {name}", word, tokens) for word in words)
+
+    def _select(self, selection: Selection) -> Mask:
+        name = "segments: q_ids" if self.kv_ids is None else "segments: kv_ids"
+        q_ids = tuple(selection.of_queries("segments: q_ids", word) for word in self.q_ids)
+        kv_ids = tuple(selection.of_keys(name, word) for word in self.kv_ids or self.q_ids)
+        return Segments(q_ids, kv_ids, self.pad_id)
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         return ((*ids[0].shape[:-1], 1) for ids in (self.q_ids, self.kv_ids) if ids is not None)

@@ -7,8 +7,9 @@ from dataclasses import replace
 import jax
 
 from jaxmask._device import default_device
-from jaxmask._masks.base import Mask
+from jaxmask._masks.base import Mask, Reach
 from jaxmask._masks.frame import Frame, Sizes
+from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term
 from jaxmask._planning.tile_shapes import TileShape, shapes_for
 from jaxmask._planning.walk import Walk, make_walk
@@ -49,6 +50,12 @@ class Plan(Mask):
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         return self._mask._shapes()
+
+    def _select(self, selection: Selection) -> Mask:
+        return self._mask._select(selection)
+
+    def _reach(self) -> Reach:
+        return self._mask._reach()
 
     def _require_lengths(self, q_len: int, kv_len: int) -> None:
         planned = self._visibility

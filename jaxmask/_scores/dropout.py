@@ -19,12 +19,12 @@ _FIRST, _SECOND = np.array([0x85EBCA6B, 0xC2B2AE35], np.uint32).view(np.int32).t
 @pytree
 class Dropout:
     rate: float = static()
-    query_words: Int32[Array, "batch heads T 1"]
-    key_words: Int32[Array, "batch heads 1 S"]
+    query_words: Int32[Array, "#batch #heads T 1"]
+    key_words: Int32[Array, "#batch #heads 1 S"]
 
     @classmethod
-    def of(cls, rate: float, rng: Array, sizes: Sizes) -> "Dropout":
-        shape = sizes.batch, sizes.heads, sizes.q_len + sizes.kv_len
+    def of(cls, rate: float, rng: Array, sizes: Sizes, *, broadcast: bool) -> "Dropout":
+        shape = *((1, 1) if broadcast else (sizes.batch, sizes.heads)), sizes.q_len + sizes.kv_len
         words = lax.bitcast_convert_type(jax.random.bits(rng, shape, jnp.uint32), jnp.int32)
         return cls(rate, words[..., : sizes.q_len, None], words[..., None, sizes.q_len :])
 

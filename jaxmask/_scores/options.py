@@ -33,6 +33,7 @@ class ScoreOptions:
     sinks: Array | None
     dropout_rate: float = static()
     dropout_rng: Array | None
+    broadcast_dropout: bool = static()
 
     def bind(self, query: Array, sizes: Sizes) -> tuple[Array, Scoring]:
         """Also gives the query to use: backends take a positive scale, so its sign moves there.
@@ -49,14 +50,14 @@ class ScoreOptions:
             query = (query.astype(wide) * sign).astype(query.dtype)
         elif self.fixed_scale <= 0:
             query = query * (-1 if self.fixed_scale else 0)
-        rng = self.dropout_rng
+        rng, shared = self.dropout_rng, self.broadcast_dropout
         return query, Scoring(
             abs(self.fixed_scale) or 1.0,
             size,
             self.softcap,
             Change.of(self.bias, self.function, sizes),
             None if self.sinks is None else self.sinks.astype(wide)[None],
-            None if rng is None else Dropout.of(self.dropout_rate, rng, sizes),
+            None if rng is None else Dropout.of(self.dropout_rate, rng, sizes, broadcast=shared),
         )
 
 
@@ -71,6 +72,7 @@ def check_options(
     sinks: Any = None,
     dropout_rate: Any = 0.0,
     dropout_rng: Any = None,
+    broadcast_dropout: Any = False,
 ) -> ScoreOptions:
     fixed, traced = query.shape[-1] ** -0.5, None
     if isinstance(scale, jax.Array):
@@ -93,7 +95,14 @@ def check_options(
         sinks,
         rate,
         _random_key(dropout_rng, rate) if rate else None,
+        switch("broadcast_dropout", broadcast_dropout),
     )
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return value
 
 
 def checked_softcap(softcap: Any) -> float | None:

@@ -1,0 +1,265 @@
+"""`KVCache`: the keys and values of the tokens so far, for decoding."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxmask._arrays import is_traced, round_up
+from jaxmask._call import as_mask, check_operands
+from jaxmask._masks import arguments
+from jaxmask._masks.arguments import Values
+from jaxmask._masks.base import Batch, Mask, Reach
+from jaxmask._masks.frame import INT_MAX
+from jaxmask._masks.padding import padding
+from jaxmask._masks.selection import Selection
+from jaxmask._pytree import pytree, static
+from jaxmask._scene import Positions, Scene, count_real
+from jaxmask._scores.options import switch
+
+# The kernels read tokens in groups of this many, and would copy a cache of any other length.
+_SLOT_GROUP = 8
+
+
+class _Arrivals(NamedTuple):
+    """The tokens of one call."""
+
+    key: Array
+    value: Array
+    positions: Positions
+    indices: Int32[Array, "*batch T"]
+
+
+@pytree
+class KVCache:
+    """The keys and values of the real tokens so far. Make one with `KVCache.empty`.
+
+    It is a pytree whose arrays all lead with the batch. Methods return a new cache; under `jit`
+    with the old one donated, or in a loop's carry, that is an update in place.
+
+    >>> import jaxmask as jm
+    >>> cache, zeros = jm.KVCache.empty(1, 8, 1, 1, jnp.float32), jnp.zeros((1, 3, 1, 1))
+    >>> v = jnp.array([9.0, 2.0, 4.0]).reshape(1, 3, 1, 1)
+    >>> out, cache = cache.attend(zeros, zeros, v, jm.causal(), valid=[[0, 1, 1]])
+    >>> print(out.ravel(), cache.lengths)
+    [0. 2. 3.] [2]
+    """
+
+    key: Float[Array, "*batch slots kv_heads dim"]  # Position `p` is in slot `p % capacity`.
+    value: Float[Array, "*batch slots kv_heads value_dim"]
+    indices: Int32[Array, "*batch slots"]  # Each token's place among all that were appended.
+    lengths: Int32[Array, "*batch"]  # The real tokens so far, those that a ring dropped included.
+    appended: Int32[Array, "*batch"]  # The tokens so far, padding included.
+    overflowed: Bool[Array, "*batch"]
+    capacity: int = static()
+    ring: bool = static()
+
+    @classmethod
+    def empty(
+        cls,
+        batch: Batch,
+        capacity: int,
+        kv_heads: int,
+        dim: int,
+        dtype: DTypeLike,
+        ring: bool = False,
+        *,
+        value_dim: int | None = None,
+    ) -> "KVCache":
+        """Room for `capacity` real tokens a row. A ring keeps the last ones, and never fills."""
+        shape = arguments.batch_shape(batch)
+        value_dim = dim if value_dim is None else value_dim
+        sizes = {"capacity": capacity, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
+        for name, size in sizes.items():
+            if arguments.length(name, size) == 0:
+                raise ValueError(f"{name} must be at least 1, got 0.")
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
+        slots = *shape, round_up(capacity, _SLOT_GROUP)
+        return cls(
+            key=jnp.zeros((*slots, kv_heads, dim), dtype),
+            value=jnp.zeros((*slots, kv_heads, value_dim), dtype),
+            indices=jnp.full(slots, -1, jnp.int32),
+            lengths=jnp.zeros(shape, jnp.int32),
+            appended=jnp.zeros(shape, jnp.int32),
+            overflowed=jnp.zeros(shape, bool),
+            capacity=int(capacity),
+            ring=switch("ring", ring),
+        )
+
+    def attend(
+        self,
+        query: Float[Array, "*batch T heads dim"],
+        key: Float[Array, "*batch T kv_heads dim"],
+        value: Float[Array, "*batch T kv_heads value_dim"],
+        mask: Mask | ArrayLike | None,
+        valid: Values | None = None,
+        **options: Any,
+    ) -> tuple[Any, "KVCache"]:
+        """Appends `T` tokens, and attends from them to all so far. Gives the result and the cache.
+
+        Args:
+            query: The new tokens' queries.
+            key: Their keys, in the cache's dtype.
+            value: Their values.
+            mask: The mask of one full pass. Positions count real tokens, in a `score_fn` too.
+                Arrays, and `bias`, have an entry for every token so far, padding included; on the
+                query's side they may have just this call's `T`.
+            valid: `(*batch, T)`, bool or 0/1. Other tokens take no slot, and their result is 0.
+            **options: As for `attention`.
+
+        Raises:
+            ValueError: If the tokens do not fit, or the mask reaches further back than a ring.
+                Where tracing hides that, the row stores nothing, `overflowed` is set for it, and
+                its results are NaN from then on.
+        """
+        scene, cache = self._step(query, key, value, as_mask(mask), valid, options)
+        return scene.attend(query), cache
+
+    def append(
+        self,
+        key: Float[Array, "*batch T kv_heads dim"],
+        value: Float[Array, "*batch T kv_heads value_dim"],
+        valid: Values | None = None,
+    ) -> "KVCache":
+        """Appends tokens as `attend` does, without attending."""
+        return self._receive(key, value, valid, reach=0)[1]
+
+    def positions(self, T: int, valid: Values | None = None) -> Int32[Array, "*batch T"]:
+        """The positions that the next `T` tokens will get, as for rotary embeddings.
+
+        Those that are not `valid` get -1.
+        """
+        real = arguments.valid_tokens(valid, (*self.lengths.shape, arguments.length("T", T)))
+        return count_real(real.values, self.lengths)
+
+    def __repr__(self) -> str:
+        return (
+            f"KVCache(capacity={self.capacity}, ring={self.ring}, key={_describe(self.key)}, "
+            f"value={_describe(self.value)}, lengths={self.lengths})"
+        )
+
+    def _step(
+        self, query: Any, key: Any, value: Any, mask: Mask, valid: Any, options: dict[str, Any]
+    ) -> tuple[Scene, "KVCache"]:
+        check_operands(query, key, value)
+        tokens, heads = query.shape[-3:-1]
+        if tokens != key.shape[-3]:
+            raise ValueError(
+                f"query has {tokens} tokens and key has {key.shape[-3]}: expected the same new "
+                "tokens in both."
+            )
+        reach = mask._reach() if self.ring else 0
+        self._require_reach(mask, reach)
+        new, cache = self._receive(key, value, valid, reach)
+        keys, values, indices = cache.key, cache.value, cache.indices
+        positions = cache._ring_positions() if self.ring else None
+        spare = self.capacity - reach if isinstance(reach, int) else 1
+        if self.ring and tokens > spare:  # Late tokens have overwritten what early ones see.
+            old = self.key, self.value, self._ring_positions(), self.indices
+            keys, values, positions, indices = (
+                jnp.concatenate(pair, self.lengths.ndim) for pair in zip(old, new, strict=True)
+            )
+        scene = Scene(keys, values, mask, options, cache.overflowed)
+        scene = scene.selected(Selection(new.indices, indices, self.appended + tokens))
+        scene = scene.positioned(new.positions, positions, heads)
+        return (scene if self.ring else scene.within(padding(kv_lengths=cache.lengths))), cache
+
+    def _receive(
+        self, key: Any, value: Any, valid: Any, reach: Reach
+    ) -> tuple[_Arrivals, "KVCache"]:
+        self._require_fit("key", key, self.key, tokens=None)
+        self._require_fit("value", value, self.value, tokens=key.shape[-3])
+        real = arguments.valid_tokens(valid, key.shape[:-2])
+        if not self.ring:
+            self._require_room(key.shape[-3], None if valid is None else real.values)
+        refused = self.overflowed | (reach >= self.capacity)
+        if real.soundness is not None:
+            refused |= ~real.soundness.holds
+        return _write(self, key, value, real.values, refused)
+
+    def _ring_positions(self) -> Positions:
+        """The position of the token in each slot, negative where there is none."""
+        slot = jnp.arange(self.indices.shape[-1], dtype=jnp.int32)
+        last = self.lengths[..., None] - 1
+        return jnp.where(slot < self.capacity, last - (last - slot) % self.capacity, -1)
+
+    def _require_fit(self, name: str, given: Any, stored: Array, tokens: int | None) -> None:
+        if not (hasattr(given, "shape") and hasattr(given, "dtype")):
+            raise TypeError(f"{name} must be an array, got {type(given).__name__}.")
+        batch, rest = stored.shape[:-3], stored.shape[-2:]
+        fits = len(given.shape) == stored.ndim and (given.shape[:-3], given.shape[-2:]) == (
+            batch,
+            rest,
+        )
+        if not fits or tokens not in (None, given.shape[-3]):
+            expected = ", ".join(map(str, [*batch, "T" if tokens is None else tokens, *rest]))
+            raise ValueError(
+                f"{name} must have shape ({expected}) for this cache, got {given.shape}."
+            )
+        if jax.dtypes.canonicalize_dtype(given.dtype) != stored.dtype:
+            raise TypeError(
+                f"{name} must have the cache's dtype {stored.dtype}, got {given.dtype}."
+            )
+
+    def _require_room(self, tokens: int, real: Array | None) -> None:
+        """Raises if what is not traced already shows that a row would overflow."""
+        with jax.core.eval_context():
+            held = 0 if is_traced(self.lengths) else self.lengths
+            new = tokens if real is None else 0 if is_traced(real) else real.sum(-1)
+            if (needed := int(jnp.max(jnp.asarray(held + new), initial=0))) > self.capacity:
+                raise ValueError(
+                    f"key brings a row to {needed} tokens: expected at most the cache's capacity, "
+                    f"{self.capacity}. Make it larger, or use ring=True with a sliding window."
+                )
+
+    def _require_reach(self, mask: Mask, reach: Reach) -> None:
+        with jax.core.eval_context():
+            furthest = 0 if is_traced(reach) else int(jnp.max(jnp.asarray(reach), initial=0))
+        if furthest >= self.capacity:
+            seen = "any number of" if furthest == INT_MAX else furthest + 1
+            raise ValueError(
+                f"mask {mask!r} may see {seen} tokens, but the ring keeps {self.capacity}: "
+                f"expected a mask within that. Join it with `& sliding_window({self.capacity})`."
+            )
+
+
+@jax.jit
+def _write(
+    cache: KVCache, key: Array, value: Array, real: Array, refused: Bool[Array, "*batch"]
+) -> tuple[_Arrivals, KVCache]:
+    place = jnp.arange(real.shape[-1], dtype=jnp.int32)
+    new = _Arrivals(key, value, count_real(real, cache.lengths), cache.appended[..., None] + place)
+    lengths = cache.lengths + real.sum(-1, dtype=jnp.int32)
+    refused |= lengths < cache.lengths if cache.ring else lengths > cache.capacity
+    is_kept = real & ~refused[..., None] & (new.positions >= lengths[..., None] - cache.capacity)
+    # What is not kept goes past the end, where it is dropped.
+    slots = jnp.where(is_kept, new.positions % cache.capacity, cache.indices.shape[-1] + place)
+    put = functools.partial(_put, slots)
+    return new, replace(
+        cache,
+        key=put(cache.key, key),
+        value=put(cache.value, value),
+        indices=put(cache.indices, new.indices),
+        lengths=jnp.where(refused, cache.lengths, lengths),
+        appended=jnp.where(refused, cache.appended, cache.appended + len(place)),
+        overflowed=refused,
+    )
+
+
+def _put(slots: Int32[Array, "*batch T"], stored: Array, new: Array) -> Array:
+    def in_row(slots: Array, stored: Array, new: Array) -> Array:
+        return stored.at[slots].set(new, mode="drop", unique_indices=True)
+
+    for _ in range(slots.ndim - 1):
+        in_row = jax.vmap(in_row)
+    return in_row(slots, stored, new)
+
+
+def _describe(array: Any) -> str:
+    return f"<{array.dtype} {array.shape}>" if hasattr(array, "shape") else repr(array)

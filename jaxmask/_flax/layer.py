@@ -1,0 +1,142 @@
+"""All that an attention module does between its projections, without Flax."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from jaxmask._cache import KVCache
+from jaxmask._call import as_mask
+from jaxmask._masks import arguments
+from jaxmask._masks.arbitrary import FromArray
+from jaxmask._masks.base import Everything, Mask
+from jaxmask._masks.positional import causal
+from jaxmask._scene import Scene, count_real
+
+# Takes the queries or the keys, and their positions.
+Rotary: TypeAlias = Callable[
+    [Float[Array, "*batch tokens heads dim"], Int32[Array, "*batch tokens"]],
+    Float[Array, "*batch tokens heads dim"],
+]
+
+# The options of `attention` that a module or an `attention_fn` is made with.
+OPTIONS = "scale", "softcap", "score_fn", "reproducible", "implementation"
+# Why an argument of Flax's cannot be served.
+OWN, FUSED = "this module is its own", "the products are fused with the softmax"
+
+
+class Attended(NamedTuple):
+    out: Float[Array, "*batch T heads dim"]
+    cache: KVCache | None
+    weights: Float[Array, "*batch heads T S"] | None
+
+
+def sources(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> tuple[Array, Array]:
+    """The inputs of the keys and of the values, each defaulting to the one before."""
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("inputs_k must be given if inputs_v is, got None.")
+    inputs_k = inputs_q if inputs_k is None else inputs_k
+    return inputs_k, inputs_k if inputs_v is None else inputs_v
+
+
+def joined(*masks: Any, decode: bool = False) -> Mask:
+    """Those of `masks` that are not None, all at once.
+
+    Flax's decoding is causal whatever array it is given. A `Mask` says everything itself.
+    """
+    given = [as_mask(mask) for mask in masks if mask is not None]
+    if decode and all(isinstance(mask, FromArray) for mask in given):
+        given.append(causal())
+    mask = given[0] if given else Everything()
+    for other in given[1:]:
+        mask &= other
+    return mask
+
+
+def require_default(name: str, given: Any, default: Any, reason: str) -> None:
+    if given is not default:
+        raise TypeError(f"{name} must not be given, as {reason}, got {given!r}.")
+
+
+def options_of(module: Any) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in OPTIONS}
+
+
+def dropout_options(rate: float, rng: Array | None, broadcast: bool) -> dict[str, Any]:
+    return {"dropout_rate": rate, "dropout_rng": rng, "broadcast_dropout": broadcast}
+
+
+def attend(
+    operands: tuple[Array, Array, Array],
+    mask: Mask,
+    options: dict[str, Any],
+    *,
+    cache: KVCache | None = None,
+    valid: Any = None,
+    rotary: Rotary | None = None,
+    input_positions: Any = None,
+    with_weights: bool = False,
+) -> Attended:
+    """Attention over projected queries, keys and values, through `cache` if there is one."""
+    query, key, value = operands
+    tokens = query.shape[:-2]
+    for name, given in {"valid": valid, "input_positions": input_positions}.items():
+        if given is not None and key.shape[:-2] != tokens:
+            raise ValueError(
+                f"{name} is for queries and keys alike: expected as many of each, got "
+                f"{tokens[-1]} queries and {key.shape[-3]} keys. Use a mask for cross-attention."
+            )
+
+    real, positions = arguments.valid_tokens(valid, tokens), None
+    if cache is not None:
+        cache._require_fit("key", key, cache.key, tokens=tokens[-1])
+        positions = cache.positions(tokens[-1], valid)
+    elif valid is not None:
+        positions = count_real(real.values, jnp.zeros(tokens[:-1], jnp.int32))
+    query, key = rotated(query, key, rotary, input_positions, positions)
+
+    scene = Scene(key, value, mask, options)
+    if cache is not None:
+        scene, cache = cache._step(query, key, value, mask, valid, options)
+    elif positions is not None:
+        scene = scene.positioned(positions, positions, query.shape[-2])
+        if real.soundness is not None:
+            scene = scene._replace(failed=~real.soundness.holds)
+    weights = _weights(scene, query, cache) if with_weights else None
+    return Attended(scene.attend(query), cache, weights)
+
+
+def rotated(
+    query: Array, key: Array, rotary: Rotary | None, given: Any, counted: Array | None
+) -> tuple[Array, Array]:
+    """Applies `rotary` at the `given` positions, else the `counted` ones, else those of masks."""
+    if rotary is None:
+        if given is not None:
+            raise ValueError("input_positions is for rotary=, and expected one, got None.")
+        return query, key
+    q_len, kv_len = query.shape[-3], key.shape[-3]
+    q_positions, kv_positions = (
+        jnp.arange(kv_len - n, kv_len, dtype=jnp.int32) for n in (q_len, kv_len)
+    )
+    if given is not None:
+        given = arguments.positions("input_positions", given)
+        q_positions = kv_positions = arguments.broadcast("input_positions", given, query.shape[:-2])
+    elif counted is not None:
+        q_positions = kv_positions = jnp.maximum(counted, 0)
+    return rotate(rotary, query, q_positions), rotate(rotary, key, kv_positions)
+
+
+def rotate(rotary: Rotary, x: Array, positions: Array) -> Array:
+    result = rotary(x, jnp.broadcast_to(positions, x.shape[:-2]))
+    if (shape := getattr(result, "shape", type(result).__name__)) != x.shape:
+        raise ValueError(f"rotary must keep its input's shape {x.shape}, got {shape}.")
+    return result.astype(x.dtype)
+
+
+def _weights(scene: Scene, query: Array, cache: KVCache | None) -> Array:
+    if cache is None:
+        return scene.weights(query)
+    if cache.ring:
+        raise ValueError("sow_weights must be False with a ring, whose keys are out of order.")
+    return scene.weights(query)[..., : cache.capacity]

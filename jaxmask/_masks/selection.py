@@ -1,0 +1,59 @@
+"""Picks the entries of one call's tokens from arrays that cover a longer sequence."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._arrays import is_traced
+
+
+class Selection:
+    """Knows the index in the sequence of each query and key, and the sequence's length so far."""
+
+    def __init__(
+        self,
+        queries: Int32[Array, "*batch T"],
+        keys: Int32[Array, "*batch S"],
+        length: Int32[Array, "*batch"],
+    ) -> None:
+        self.queries, self.keys, self._length = queries, keys, length
+        # The rows for which an array has turned out too short, where tracing could not raise.
+        self.uncovered: Bool[Array, "*batch"] | bool = False
+
+    def of_queries(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
+        """`values` has `rank` dims after its batch. It may be for this call's queries already."""
+        if values.shape[axis] == self.queries.shape[-1]:
+            return values
+        return self._take(name, values, self.queries, axis, rank)
+
+    def of_keys(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
+        return self._take(name, values, self.keys, axis, rank)
+
+    def of_pairs(self, name: str, values: Array) -> Array:
+        """For an array that broadcasts to `(*batch, heads, queries, keys)`."""
+        values = jnp.asarray(values).reshape((1,) * (3 - values.ndim) + values.shape)
+        if values.shape[-2] != 1:
+            values = self.of_queries(name, values, -2, 3)
+        return values if values.shape[-1] == 1 else self.of_keys(name, values, -1, 3)
+
+    def require(self, name: str, shape: tuple[int, ...], axis: int) -> None:
+        """Checks that `axis` of an array has an entry for every token so far."""
+        if is_traced(too_short := self._length > shape[axis]):
+            self.uncovered |= too_short
+        elif too_short.any():
+            raise ValueError(
+                f"{name} has shape {shape}: expected an entry for each of the "
+                f"{self._length.max()} tokens so far, padding included, on axis {axis}."
+            )
+
+    def _take(self, name: str, values: Array, indices: Array, axis: int, rank: int) -> Array:
+        self.require(name, values.shape, axis)
+        batch, own = indices.shape[:-1], values.shape[:-rank]
+        sizes = zip(reversed(own), reversed((1,) * len(own) + batch), strict=False)
+        if any(n not in (1, size) for n, size in sizes):
+            raise ValueError(
+                f"{name} has shape {values.shape}: expected its batch dims {own} to broadcast to "
+                f"the batch shape {batch}."
+            )
+        indices = jnp.expand_dims(indices, [n for n in range(-rank, 0) if n != axis])
+        values = values.reshape(((1,) * indices.ndim + values.shape)[-indices.ndim :])
+        return jnp.take_along_axis(values, jnp.maximum(indices, 0), axis, mode="clip")

@@ -1,0 +1,177 @@
+"""Flax Linen modules on jaxmask's attention."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from flax import linen as nn
+from flax.linen.dtypes import promote_dtype
+from flax.typing import Initializer
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jaxmask._backends.choice import Implementation
+from jaxmask._cache import KVCache
+from jaxmask._call import as_mask
+from jaxmask._flax import layer, storage
+from jaxmask._masks.arguments import Values
+from jaxmask._masks.base import Mask
+from jaxmask._scores.options import switch
+
+__all__ = ["MultiHeadAttention", "MultiHeadDotProductAttention"]
+
+storage.register()
+
+
+class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
+    """Linen's module of this name, but it takes a `Mask`, and decodes through a `KVCache`.
+
+    It has Flax's attributes and parameter tree, so checkpoints load either way. As in Flax, the
+    first call with `decode=True` makes an empty cache, as long as its input.
+
+    Attributes:
+        num_kv_heads: The number of key and value heads; `num_heads` by default.
+        ring: Whether the cache is a ring.
+        mask: See `jaxmask.nnx.MultiHeadAttention`, as for the rest.
+
+    >>> import jax, jax.numpy as jnp, jaxmask as jm
+    >>> layer = MultiHeadDotProductAttention(num_heads=4, mask=jm.sliding_window(3))
+    >>> layer.init_with_output(jax.random.key(0), jnp.ones((1, 6, 32)))[0].shape
+    (1, 6, 32)
+    """
+
+    num_kv_heads: int | None = None
+    ring: bool = False
+    mask: Mask | ArrayLike | None = None
+    rotary: layer.Rotary | None = None
+    sinks: bool = False
+    sinks_init: Initializer = nn.initializers.zeros
+    scale: float | None = None
+    softcap: float | None = None
+    score_fn: Callable[..., Array] | None = None
+    reproducible: bool = False
+    implementation: Implementation | None = None
+
+    def __post_init__(self) -> None:
+        layer.require_default(
+            "attention_fn", self.attention_fn, nn.dot_product_attention, layer.OWN
+        )
+        for name in ("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"):
+            layer.require_default(name, getattr(self, name), None, layer.FUSED)
+        if self.mask is not None:  # A `Mask` can be hashed, as a module must be for `jit`.
+            object.__setattr__(self, "mask", as_mask(self.mask))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self,
+        inputs_q: Float[Array, "*batch T features"],
+        inputs_k: Float[Array, "*batch S kv_features"] | None = None,
+        inputs_v: Float[Array, "*batch S kv_features"] | None = None,
+        *,
+        inputs_kv: Float[Array, "*batch S kv_features"] | None = None,
+        mask: Mask | ArrayLike | None = None,
+        deterministic: bool | None = None,
+        dropout_rng: Array | None = None,
+        sow_weights: bool = False,
+        input_positions: Values | None = None,
+        valid: Values | None = None,
+        bias: Float[ArrayLike, "..."] | None = None,
+    ) -> Float[Array, "*batch T out_features"]:
+        """Flax's arguments, and the last three of `jaxmask.nnx.MultiHeadAttention`'s."""
+        if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
+            raise ValueError("inputs_kv must be None if inputs_k or inputs_v is given.")
+        sources = layer.sources(inputs_q, inputs_k if inputs_kv is None else inputs_kv, inputs_v)
+        operands = self._project(inputs_q, *sources)
+
+        options = layer.options_of(self) | self._dropout(deterministic, dropout_rng)
+        options["bias"] = bias
+        if switch("sinks", self.sinks):
+            options["sinks"] = self.param(
+                "sinks", self.sinks_init, (self.num_heads,), self.param_dtype
+            )
+        stored = self._cache(operands[1]) if self.decode else None
+        out, cache, weights = layer.attend(
+            operands,
+            layer.joined(self.mask, mask, decode=self.decode),
+            options,
+            cache=stored,
+            valid=valid,
+            rotary=self.rotary,
+            input_positions=input_positions,
+            with_weights=sow_weights,
+        )
+        if cache is not None:
+            self.put_variable("cache", "cache", cache)
+        if sow_weights:
+            self.sow("intermediates", "attention_weights", weights)
+        return self._dense(
+            features=self.out_features or inputs_q.shape[-1],
+            axis=(-2, -1),
+            kernel_init=self.out_kernel_init or self.kernel_init,
+            bias_init=self.out_bias_init or self.bias_init,
+            dot_general=self.out_dot_general,
+            dot_general_cls=self.out_dot_general_cls,
+            name="out",
+        )(out)
+
+    @nn.nowrap
+    def _project(
+        self, inputs_q: Array, inputs_k: Array, inputs_v: Array
+    ) -> tuple[Array, Array, Array]:
+        features, kv_heads = (
+            self.qkv_features or inputs_q.shape[-1],
+            self.num_kv_heads or self.num_heads,
+        )
+        if features % self.num_heads or self.num_heads % kv_heads:
+            raise ValueError(
+                f"num_heads must divide qkv_features ({features}) and be a multiple of "
+                f"num_kv_heads ({kv_heads}), got {self.num_heads}."
+            )
+
+        def project(name: str, heads: int, inputs: Array) -> Array:
+            return self._dense(
+                features=(heads, features // self.num_heads),
+                kernel_init=self.kernel_init,
+                bias_init=self.bias_init,
+                dot_general=self.qkv_dot_general,
+                dot_general_cls=self.qkv_dot_general_cls,
+                name=name,
+            )(inputs)
+
+        query = project("query", self.num_heads, inputs_q)
+        key, value = project("key", kv_heads, inputs_k), project("value", kv_heads, inputs_v)
+        if self.normalize_qk:
+            norm = functools.partial(
+                nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
+            )
+            query, key = norm(name="query_ln")(query), norm(name="key_ln")(key)
+        query, key, value = promote_dtype(query, key, value, dtype=self.dtype)
+        return query, key, value
+
+    @nn.nowrap
+    def _dense(self, **own: Any) -> nn.DenseGeneral:
+        dtypes = {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        return nn.DenseGeneral(use_bias=self.use_bias, precision=self.precision, **dtypes, **own)
+
+    @nn.nowrap
+    def _cache(self, key: Array) -> KVCache | None:
+        """The cache, or None in the call that makes it."""
+        if self.has_variable("cache", "cache"):
+            return self.get_variable("cache", "cache")
+        empty = KVCache.empty(key.shape[:-3], *key.shape[-3:], key.dtype, self.ring)
+        self.put_variable("cache", "cache", empty)
+        return None
+
+    @nn.nowrap
+    def _dropout(self, deterministic: bool | None, rng: Array | None) -> dict[str, Any]:
+        if not self.dropout_rate or nn.merge_param(
+            "deterministic", self.deterministic, deterministic
+        ):
+            return {}
+        rng = self.make_rng("dropout") if rng is None else rng
+        return layer.dropout_options(self.dropout_rate, rng, self.broadcast_dropout)
+
+
+class MultiHeadAttention(MultiHeadDotProductAttention):
+    """The same module under Linen's other name, from which it names parameters in a parent."""
