@@ -3,23 +3,24 @@
 import argparse
 import functools
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from benchmarks import jobs, ours
 from benchmarks.cases import Case, Suite
-from benchmarks.measure import prepare
+from benchmarks.measure import Outcome, Result, prepare
 from benchmarks.peers import PEERS
-from benchmarks.report import Row, Table, to_json
+from benchmarks.report import Table, to_json
 from configs.reader import ConfigError, read, require
 
 _CONFIGS = Path(__file__).parent.parent / "configs"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    start = time.perf_counter()
     jobs.share_the_device()
     parser = _parser()
     args = parser.parse_args(argv)
@@ -33,15 +34,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     table, rows = Table(cases, args.peers), []
     print("Compiling...", file=sys.stderr, flush=True)
     print(table.header(), flush=True)
-    for name, outcome in _outcomes(cases, args.peers, args.one_process):
+    for name, outcome in _outcomes(cases, args):
         if isinstance(outcome, jobs.JobFailed):
             print(f"{name} failed: {outcome}", flush=True)
             continue
-        rows.append(Row(*outcome))
-        print(table.row(rows[-1]), flush=True)
+        rows.append(outcome)
+        print(table.lines(outcome), flush=True)
+        rows.sort(key=lambda row: cases.index(row.case))
         if args.json:  # After every row, so that a run which is cut short leaves its results.
             args.json.write_text(to_json(rows))
     print(table.footer(rows), flush=True)
+    print(f"Took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
     good = {row.case.name for row in rows if row.results[ours.NAME].status == "ok"}
     bad = [case.name for case in cases if case.name not in good]
@@ -51,14 +54,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _outcomes(
-    cases: Sequence[Case], peers: Sequence[str], one_process: bool
-) -> Iterator[tuple[str, Any]]:
-    entrants = {ours.NAME: ours.contender} | {name: PEERS[name] for name in peers}
-    if one_process or not jobs.suit_processes(len(cases)):
-        return jobs.run_here({"The suite": functools.partial(prepare, cases, entrants)})
-    return jobs.run_in_processes(
-        {case.name: functools.partial(prepare, [case], entrants) for case in cases}
-    )
+    cases: Sequence[Case], args: argparse.Namespace
+) -> Iterator[tuple[str, Outcome | jobs.JobFailed]]:
+    """A peer that takes its case's process down is left out, and the case runs again."""
+    waiting = {case.name: case for case in cases}
+    lost: dict[str, dict[str, Result]] = {name: {} for name in waiting}
+    run = functools.partial(jobs.run, flags=args)
+    while waiting:
+        work = {
+            name: functools.partial(
+                prepare, case, {peer: PEERS[peer] for peer in args.peers if peer not in lost[name]}
+            )
+            for name, case in waiting.items()
+        }
+        for name, outcome in run(work):
+            if isinstance(outcome, Outcome):
+                outcome.results.update(lost[name])
+            elif outcome.culprit in args.peers:
+                lost[name][outcome.culprit] = Result("failed", str(outcome))
+                print(f"{name} will run again without {outcome.culprit}: {outcome}", flush=True)
+                continue
+            del waiting[name]
+            yield name, outcome
+        run = functools.partial(jobs.run_in_processes, patience=args.patience)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         help="run only these; with no name, jaxmask runs alone",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
-    jobs.add_flag(parser)
+    jobs.add_flags(parser)
     return parser
 
 

@@ -1,7 +1,9 @@
 """What a case is: its sizes, and which pairs it leaves visible. Nothing here uses jaxmask."""
 
+import functools
+import operator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Int32
 
 from configs.reader import require, require_positive
+
+# The passes, with their work as a multiple of the forward's. The backward has five products to two.
+PASSES = {"forward": 1.0, "forward_backward": 3.5}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Case:
     docs: tuple[int, ...] | None = None
     lengths: tuple[int, ...] | None = None
     softcap: float | None = None
+    decode: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "batch", "tokens", "heads", "kv_heads", "dim")
@@ -42,15 +48,27 @@ class Case:
         require(not (self.prefix and self.window), "prefix does not go with a window; first does.")
         require(self.docs != (), "docs must not be empty.")
         if self.lengths is not None:
-            fits = len(self.lengths) == self.batch and max(self.lengths) <= self.tokens
-            require(fits, f"lengths must be {self.batch} numbers of at most {self.tokens}.")
+            fits = 0 < len(self.lengths) <= self.batch and max(self.lengths) <= self.tokens
+            require(fits, f"lengths must be 1 to {self.batch} numbers of at most {self.tokens}.")
+        if self.decode:
+            is_plain = bool(self.lengths) and not (self.causal or self.docs)
+            require(is_plain, "decode needs lengths, causal = false and no docs.")
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.decode else self.tokens
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("forward",) if self.decode else tuple(PASSES)
 
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The query, key and value, and the output's cotangent."""
-        return tuple(
-            jax.ShapeDtypeStruct((self.batch, self.tokens, heads, self.dim), jnp.dtype(self.dtype))
-            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+        query, key = (
+            jax.ShapeDtypeStruct((self.batch, tokens, heads, self.dim), jnp.dtype(self.dtype))
+            for tokens, heads in ((self.queries, self.heads), (self.tokens, self.kv_heads))
         )
+        return query, key, key, query
 
     def random_operands(self, key: Array) -> tuple[Float[Array, "batch T _ dim"], ...]:
         # Drawn in float32: a draw in bfloat16 takes only 128 different values.
@@ -69,24 +87,31 @@ class Case:
         return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
     def row_lengths(self) -> Int32[np.ndarray, " batch"]:
-        return np.array(self.lengths or [self.tokens] * self.batch, np.int32)
+        return np.resize(np.int32(self.lengths or self.tokens), self.batch)
 
     def visible(
         self, row: Int[Array, "..."], query: Int[Array, "..."], key: Int[Array, "..."]
     ) -> Bool[Array, "..."]:
         """Whether a query sees a key, for indices that broadcast against each other."""
-        seen = key <= query if self.causal else jnp.ones_like(key <= query)
+        tables = jnp.asarray(self.document_ids()), jnp.asarray(self.row_lengths())
+        seen = self.mask_rule(row, query, key, *tables)
+        return jnp.broadcast_arrays(seen, query, key)[0]
+
+    def mask_rule(self, row: Any, query: Any, key: Any, ids: Any, lengths: Any) -> Any:
+        """`visible` in operators that JAX and torch share, given the ids and the lengths."""
+        terms = []
+        if self.causal:
+            terms.append((key <= query) | (key < self.prefix) if self.prefix else key <= query)
         if self.window:
-            seen &= (query - key < self.window) | (key < (self.first or 0))
-        if self.prefix:
-            seen |= key < self.prefix
+            is_near = query - key < self.window
+            terms.append(is_near | (key < self.first) if self.first else is_near)
         if self.docs:
-            ids = jnp.asarray(self.document_ids())
-            seen &= ids[query] == ids[key]
+            terms.append(ids[query] == ids[key])
         if self.lengths:
-            length = jnp.asarray(self.row_lengths())[row]
-            seen &= (query < length) & (key < length)
-        return seen
+            terms.append(key < lengths[row])
+        if self.lengths and not self.decode:
+            terms.append(query < lengths[row])
+        return functools.reduce(operator.and_, terms) if terms else True
 
     def changed_scores(
         self,
@@ -98,16 +123,28 @@ class Case:
         """What the softmax gets in place of the scaled products."""
         return self.softcap * jnp.tanh(scores / self.softcap) if self.softcap else scores
 
-    def visible_pairs(self) -> int:
-        """How many pairs of the whole batch are visible to one head, counted in linear time."""
-        query, length = np.arange(self.tokens), self.row_lengths()[:, None]
-        edges, ids = self.document_edges(), self.document_ids()
-        start, end = edges[ids], np.minimum(edges[ids + 1], length)
+    def key_ranges(self) -> tuple[Int32[np.ndarray, "batch queries"], ...]:
+        """Where each query's keys start and end, leaving out `first`. Padding gets 0 and 0."""
+        query, length = np.arange(self.queries), self.row_lengths()[:, None]
+        edges, ids = self.document_edges(), self.document_ids()[query]
+        start = np.maximum(edges[ids], query + 1 - (self.window or self.tokens))
+        end = np.minimum(edges[ids + 1], length)
         if self.causal:
             end = np.minimum(end, np.maximum(query + 1, self.prefix or 0))
-        near = np.maximum(start, query + 1 - (self.window or self.tokens))
-        far = np.maximum(np.minimum(self.first or 0, near) - start, 0)
-        return int(np.sum(end - near + far, where=query < length, dtype=np.int64))
+        return tuple(np.where(query < length, x, 0).astype(np.int32) for x in (start, end))
+
+    def visible_pairs(self) -> int:
+        """How many pairs of the whole batch are visible to one head, counted in linear time."""
+        start, end = self.key_ranges()
+        document_start = self.document_edges()[self.document_ids()[: self.queries]]
+        far = np.maximum(np.minimum(self.first or 0, start) - document_start, 0)
+        return int(np.sum(end - start + far, dtype=np.int64))
+
+    def forward_bytes(self) -> int:
+        """The least that the forward moves: queries, outputs, and the real keys and values."""
+        vectors = self.batch * self.queries * self.heads
+        vectors += int(self.row_lengths().sum()) * self.kv_heads
+        return 2 * vectors * self.dim * jnp.dtype(self.dtype).itemsize
 
     def forward_flops(self) -> int:
         """Two products for each visible pair."""

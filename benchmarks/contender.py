@@ -1,10 +1,15 @@
 """The form in which jaxmask and every peer enter the benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array
+
+from benchmarks.cases import Case
+
+# For each pass, a call that is ready to be timed. It gives the output, then any gradients.
+Calls = dict[str, Callable[[], Iterable[Array]]]
 
 
 class CannotRun(Exception):
@@ -12,7 +17,7 @@ class CannotRun(Exception):
 
 
 class Contender(NamedTuple):
-    """One library's way to run one case."""
+    """One way in which a JAX library can run one case."""
 
     # `attend(query, key, value, mask_inputs)` gives the output. All of it is timed.
     attend: Callable[[Array, Array, Array, Any], Array]
@@ -21,6 +26,7 @@ class Contender(NamedTuple):
     mask_inputs: Callable[[], Any]
     defines_padding: bool = False  # Whether padding tokens get zeros, and are checked for them.
     holds_scores: bool = False  # Whether it keeps all T x T scores in memory.
+    forward_only: bool = False  # For a way whose backward pass is known to lose to another's.
 
     def forward(self, operands: tuple[Array, ...], mask_inputs: Any) -> tuple[Array, ...]:
         return (self.attend(*operands[:3], mask_inputs),)
@@ -30,3 +36,14 @@ class Contender(NamedTuple):
         *qkv, cotangent = operands
         out, pull_back = jax.vjp(lambda *qkv: self.attend(*qkv, mask_inputs), *qkv)
         return out, *pull_back(cotangent)
+
+
+class Entry(NamedTuple):
+    """A contender after compiling. A library outside JAX gives this directly."""
+
+    calls: Callable[[tuple[Array, ...]], Calls]  # From the operands.
+    defines_padding: bool = False
+
+
+# A library may offer several ways to run a case, by name. Each pass counts its fastest right one.
+Entrant = Callable[[Case], Contender | Entry | Mapping[str, Contender]]

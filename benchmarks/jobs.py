@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 # Does all that is not timed, and gives the measurements to take. It and their results are pickled.
 Job = Callable[[], Sequence[Callable[[], Any]]]
@@ -20,8 +20,31 @@ Job = Callable[[], Sequence[Callable[[], Any]]]
 class JobFailed(Exception):
     """A job raised, crashed or took too long."""
 
+    culprit: str | None = None  # Whom it had last announced.
 
-def add_flag(parser: argparse.ArgumentParser) -> None:
+
+class _Announcement(NamedTuple):
+    name: str | None
+    time: float
+
+
+_pipe_to_parent: Connection | None = None
+
+
+def announce(name: str | None) -> None:
+    """Says whose code the job runs next, in case that ends the process, and renews the patience."""
+    if _pipe_to_parent:
+        _pipe_to_parent.send(_Announcement(name, time.monotonic()))
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=150,
+        metavar="SECONDS",
+        help="give up on a process whose one step takes longer (default: %(default)s)",
+    )
     parser.add_argument(
         "--one-process",
         action="store_true",
@@ -34,8 +57,11 @@ def share_the_device() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
-def suit_processes(count: int) -> bool:
-    return 1 < count <= (os.cpu_count() or 1)
+def run(jobs: Mapping[str, Job], flags: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    """In processes if each can have a core, and the flags of `add_flags` allow it."""
+    if flags.one_process or not 1 < len(jobs) <= (os.cpu_count() or 1):
+        return run_here(jobs)
+    return run_in_processes(jobs, flags.patience)
 
 
 def run_here(jobs: Mapping[str, Job]) -> Iterator[tuple[str, Any]]:
@@ -54,10 +80,10 @@ def run_in_processes(
     """As `run_here`. Preparing may take `patience` seconds, and so may each measurement."""
     workers = {name: _Worker(job) for name, job in jobs.items()}
     try:
-        deadline, counts = patience and time.monotonic() + patience, {}
+        counts = {}
         for name, worker in workers.items():
             try:
-                counts[name] = worker.receive(deadline and max(0, deadline - time.monotonic()))
+                counts[name] = worker.receive(patience)
             except JobFailed as failure:
                 worker.stop()
                 yield name, failure
@@ -80,8 +106,10 @@ class _Worker:
         self._process = context.Process(target=_serve, args=(job, theirs))
         self._process.start()
         theirs.close()
+        self._latest = _Announcement(None, time.monotonic())
 
     def measure(self, seconds: float | None) -> Any:
+        self._latest = _Announcement(None, time.monotonic())
         try:
             self._pipe.send("your turn")
         except OSError:
@@ -89,13 +117,10 @@ class _Worker:
         return self.receive(seconds)
 
     def receive(self, seconds: float | None) -> Any:
-        try:
-            if not self._pipe.poll(seconds):
-                raise JobFailed("it took too long")
-            message = self._pipe.recv()
-        except (EOFError, OSError):
-            raise self._ended() from None
+        while isinstance(message := self._next_message(seconds), _Announcement):
+            self._latest = message
         if isinstance(message, JobFailed):
+            message.culprit = self._latest.name
             raise message
         return message
 
@@ -103,12 +128,21 @@ class _Worker:
         self._process.kill()
         self._process.join()
 
+    def _next_message(self, seconds: float | None) -> Any:
+        left = seconds and max(0, self._latest.time + seconds - time.monotonic())
+        try:
+            return self._pipe.recv() if self._pipe.poll(left) else JobFailed("it took too long")
+        except (EOFError, OSError):
+            return self._ended()
+
     def _ended(self) -> JobFailed:
         self._process.join()
         return JobFailed(f"its process ended with code {self._process.exitcode}")
 
 
 def _serve(job: Job, pipe: Connection) -> None:
+    global _pipe_to_parent
+    _pipe_to_parent = pipe
     try:
         measurements = job()
         pipe.send(len(measurements))

@@ -1,24 +1,20 @@
 """Runs one case: checks every contender's result, then times those that are right."""
 
-import functools
 import math
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jaxtyping import Array
 
 from benchmarks import oracle, ours
 from benchmarks.cases import Case
-from benchmarks.contender import CannotRun
-from benchmarks.jobs import describe
-from benchmarks.programs import Entrants, Entry, Programs, compile_all
-from benchmarks.timing import median_milliseconds
-
-# The passes, with their work as a multiple of the forward's. The backward has five products to two.
-PASSES = {"forward": 1.0, "forward_backward": 3.5}
+from benchmarks.contender import Calls, CannotRun, Entrant
+from benchmarks.jobs import announce, describe
+from benchmarks.programs import Cost, Programs, compile_case
+from benchmarks.timing import dispatch_milliseconds, median_milliseconds
 
 
 @dataclass
@@ -29,70 +25,88 @@ class Result:
     reason: str = ""
     errors: dict[str, float] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
+    dispatch_milliseconds: float | None = None  # The host's part of a call, when decoding.
+    ways: dict[str, Any] = field(default_factory=dict)  # Each one's result, if there were several.
 
     def as_json(self) -> dict[str, Any]:
         # JSON has no NaN or inf.
         errors = {part: e if math.isfinite(e) else None for part, e in self.errors.items()}
-        return asdict(self) | {"errors": errors}
+        ways = {name: way.as_json() for name, way in self.ways.items()}
+        return asdict(self) | {"errors": errors, "ways": ways}
 
 
-def prepare(cases: Sequence[Case], entrants: Entrants) -> list[Callable[[], Any]]:
-    """A job whose measurements each give a case, jaxmask's backend and every result."""
+class Outcome(NamedTuple):
+    case: Case
+    implementation: str  # jaxmask's backend.
+    results: dict[str, Result]
+    cost: Cost | None
 
-    def run(programs: Programs) -> tuple[Case, str, dict[str, Result]]:
-        case, results = programs.case, measure(programs)
-        has_run = bool(results[ours.NAME].errors)
-        return case, ours.implementation(case) if has_run else "-", results
 
-    return [functools.partial(run, programs) for programs in compile_all(cases, entrants)]
+def prepare(case: Case, peers: Mapping[str, Entrant]) -> list[Callable[[], Outcome]]:
+    """A job with one measurement."""
+    programs = compile_case(case, peers)
+    implementation = ours.implementation(case) if programs.cost else "-"
+    return [lambda: Outcome(case, implementation, measure(programs), programs.cost)]
 
 
 def measure(programs: Programs) -> dict[str, Result]:
     """Every contender's result. The case's arrays live on the device only during this call."""
     operands = programs.oracle.operands.result()(jax.random.key(0))
-    expected = programs.oracle.expected.result()(operands)
-    results, timed = {}, {}
-    for name, entry in programs.entries.items():
-        if isinstance(entry, Exception):
-            results[name] = failure(entry, name == ours.NAME)
-            continue
-        try:
-            calls = _calls(entry, operands)
-            results[name] = _check(programs, calls, expected, entry.defines_padding)
-        except Exception as error:
-            results[name] = failure(error, name == ours.NAME)
-        if results[name].status == "ok":
-            timed |= {(name, which): call for which, call in calls.items()}
-    for (name, which), outcome in median_milliseconds(timed).items():
+    expected = jax.block_until_ready(programs.oracle.expected.result()(operands))
+    results: dict[str, dict[str, Result]] = {name: {} for name in programs.entries}
+    timed = {}
+    for name, ways in programs.entries.items():
+        announce(name)
+        for way, entry in ways.items():
+            try:
+                if isinstance(entry, Exception):
+                    raise entry
+                calls = entry.calls(operands)
+                results[name][way] = _check(programs, calls, expected, entry.defines_padding)
+            except Exception as error:
+                results[name][way] = failure(error, name == ours.NAME)
+                # A kernel's fault spoils the device for the process. Then this raises too.
+                programs.oracle.output_error.result()(operands[:1], expected[:1], True).tolist()
+            if results[name][way].status == "ok":
+                timed |= {(name, way, which): call for which, call in calls.items()}
+    announce(None)
+    for (name, way, which), outcome in median_milliseconds(timed).items():
+        result = results[name][way]
         if isinstance(outcome, Exception):
-            results[name] = failure(outcome, name == ours.NAME)
-        elif results[name].status == "ok":
-            results[name].milliseconds[which] = outcome
-    return results
+            results[name][way] = failure(outcome, name == ours.NAME)
+        elif result.status == "ok":
+            result.milliseconds[which] = outcome
+            if programs.case.decode:
+                result.dispatch_milliseconds = dispatch_milliseconds(timed[name, way, which])
+    return {name: best_of(ways, programs.case) for name, ways in results.items()}
 
 
-def _calls(entry: Entry, operands: tuple[Array, ...]) -> dict[str, Callable[[], Any]]:
-    mask_inputs = entry.mask_inputs.result()()
-    return {
-        which: functools.partial(getattr(entry, which).result(), operands, mask_inputs)
-        for which in PASSES
-    }
+def best_of(ways: dict[str, Result], case: Case) -> Result:
+    """Each pass's least time among the right ways. If a pass has none, the first failure."""
+    if len(ways) == 1:
+        return next(iter(ways.values()))
+    fastest = {}
+    for which in case.passes:
+        timed = [way for way in ways.values() if which in way.milliseconds]
+        if not timed:
+            return replace(next(way for way in ways.values() if way.status != "ok"), ways=ways)
+        fastest[which] = min(timed, key=lambda way: way.milliseconds[which])
+    times = {which: way.milliseconds[which] for which, way in fastest.items()}
+    return replace(fastest[case.passes[-1]], milliseconds=times, ways=ways)
 
 
 def _check(
-    programs: Programs,
-    calls: dict[str, Callable[[], Any]],
-    expected: tuple[Array, ...],
-    with_padding: bool,
+    programs: Programs, calls: Calls, expected: tuple[Array, ...], with_padding: bool
 ) -> Result:
-    def errors_of(*got: Array) -> list[float]:
-        return programs.oracle.errors.result()(got, expected, with_padding).tolist()
-
-    out, *gradients = calls["forward_backward"]()
-    errors = dict(zip(oracle.PARTS, errors_of(out, *gradients), strict=True))
+    errors = {}
+    if "forward_backward" in calls:
+        got = tuple(calls["forward_backward"]())
+        parts = programs.oracle.errors.result()(got, expected, with_padding).tolist()
+        errors = dict(zip(oracle.PARTS, parts, strict=True))
     # The forward alone is another program, and often another kernel.
-    errors["output of the forward alone"] = errors_of(*calls["forward"](), *gradients)[0]
-    return judge(errors, programs.case)
+    got = tuple(calls["forward"]())
+    (error,) = programs.oracle.output_error.result()(got, expected[:1], with_padding).tolist()
+    return judge(errors | {"output of the forward alone": error}, programs.case)
 
 
 def judge(errors: dict[str, float], case: Case) -> Result:

@@ -1,12 +1,22 @@
-"""Shows how jaxmask's temporaries grow with the tokens. It compiles, and runs nothing."""
+"""Shows how jaxmask's temporaries grow with the tokens and, on a GPU, how its time does."""
 
 import argparse
+import dataclasses
+import functools
+import sys
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import jax
+from jax.stages import Compiled
+from jaxtyping import Array, Float32
 
-from benchmarks import ours
+from benchmarks import oracle, ours
 from benchmarks.cases import Case
+from benchmarks.measure import Result, judge
+from benchmarks.programs import compile_ours, start
+from benchmarks.report import machine
+from benchmarks.timing import median_milliseconds
 from configs.reader import ConfigError
 
 _WINDOW, _HEADS, _KV_HEADS, _DIM = 1024, 8, 2, 128
@@ -19,40 +29,83 @@ def windowed_documents(tokens: int) -> Case:
     return Case("window-docs", *sizes, dtype=dtype, window=_WINDOW, docs=(3000,))
 
 
-def temporary_bytes(case: Case) -> int:
-    """What forward plus backward needs beyond its inputs, its output and its gradients."""
-    contender = ours.contender(case)
-    arguments = case.operands(), jax.eval_shape(contender.mask_inputs)
-    compiled = jax.jit(contender.forward_backward).lower(*arguments).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
-
-
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument(
         "--tokens", type=int, nargs=2, default=(100_000, 1_000_000), metavar=("FEW", "MANY")
     )
+    parser.add_argument(
+        "--time",
+        action=argparse.BooleanOptionalAction,
+        default=jax.default_backend() == "gpu",
+        help="also run, check and time it (default: on a GPU)",
+    )
+    args = parser.parse_args(argv)
     try:
-        few, many = cases = [windowed_documents(n) for n in parser.parse_args(argv).tokens]
+        few, many = cases = [windowed_documents(n) for n in args.tokens]
     except ConfigError as error:
         parser.error(str(error))
 
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {ours.implementation(many)}")
+    print(f"{machine()}, {ours.implementation(many)}")
     print(
         f"Forward plus backward, a window of {_WINDOW:,} over packed documents, "
         f"{_HEADS} query and {_KV_HEADS} key heads of {_DIM}, {many.dtype}"
     )
-    print(f"{'tokens':>10}{'temporaries':>16}{'in float32 queries':>21}")
-    sizes = []
+    print(f"{'tokens':>10}{'temporaries':>16}{'in float32 queries':>21}{'ms':>10}")
+    sizes, times = [], []
     for case in cases:
-        sizes.append(temporary_bytes(case))
-        queries = sizes[-1] / (4 * case.operands()[0].size)
-        print(f"{case.tokens:>10,}{sizes[-1] / 1e6:>13,.1f} MB{queries:>21.2f}", flush=True)
+        with ThreadPoolExecutor() as pool:
+            helpers = _start_helpers(pool, case) if args.time else None
+            program, cost = compile_ours(case)
+        sizes.append(cost.temporary_bytes)
+        if helpers:
+            result = _run(case, program, *(helper.result() for helper in helpers))
+            if result.status != "ok":
+                print(f"Wrong at {case.tokens:,} tokens: {result.reason}", file=sys.stderr)
+                return 1
+            times.append(result.milliseconds["forward_backward"])
+        print(
+            f"{case.tokens:>10,}{sizes[-1] / 1e6:>13,.1f} MB{cost.float32_queries(case):>21.2f}"
+            + (f"{times[-1]:>10.2f}" if times else f"{'-':>10}"),
+            flush=True,
+        )
     print(
         f"{many.tokens / few.tokens:g} times the tokens take "
-        f"{sizes[1] / sizes[0]:.2f} times the temporaries."
+        f"{sizes[1] / sizes[0]:.2f} times the temporaries"
+        + (f" and {times[1] / times[0]:.2f} times the time." if times else ".")
+    )
+    return 0
+
+
+def _start_helpers(pool: Executor, case: Case) -> tuple[Future[Compiled], ...]:
+    query, key, value, _ = operands = case.operands()
+    errors = functools.partial(_errors_at_the_end, case)
+    return (
+        start(pool, case.random_operands, jax.random.key(0), timed=False),
+        start(pool, errors, operands, (query, query, key, value), timed=False),
     )
 
 
+def _errors_at_the_end(
+    case: Case, operands: tuple[Array, ...], got: tuple[Array, ...]
+) -> Float32[Array, " parts"]:
+    """The oracle is quadratic, so it gets the last two documents, where the offsets are largest."""
+    first = int(case.document_edges()[-3:][0])
+    end = dataclasses.replace(case, tokens=case.tokens - first)
+    operands, got = (tuple(x[:, first:] for x in arrays) for arrays in (operands, got))
+    return oracle.errors(end, got, oracle.expected(end, operands), True)
+
+
+def _run(case: Case, program: Compiled, draw: Compiled, check: Compiled) -> Result:
+    operands = draw(jax.random.key(0))
+    call = functools.partial(program, operands, jax.device_put(ours.contender(case).mask_inputs()))
+    result = judge(dict(zip(oracle.PARTS, check(operands, call()).tolist(), strict=True)), case)
+    ((which, outcome),) = median_milliseconds({"forward_backward": call}).items()
+    if isinstance(outcome, Exception):
+        raise outcome
+    result.milliseconds[which] = outcome
+    return result
+
+
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -19,9 +19,11 @@ Sample = Float32[Array, "picks T group dim"]
 
 
 def expected(case: Case, operands: tuple[Array, ...]) -> tuple[Sample, ...]:
-    """The output and the three gradients, on the sample."""
+    """The output and, unless the case decodes, the three gradients, on the sample."""
     *qkv, cotangent = (_sample(case, x) for x in operands)
     attend = functools.partial(jax.vmap(functools.partial(_attend, case)), *_picks(case))
+    if case.decode:
+        return (attend(*qkv),)
     out, pull_back = jax.vjp(attend, *qkv)
     return out, *pull_back(cotangent)
 
@@ -30,7 +32,7 @@ def errors(
     case: Case, got: tuple[Array, ...], want: tuple[Sample, ...], with_padding: bool | Array
 ) -> Float32[Array, " parts"]:
     """Each part's relative error on the sample; inf if it is not finite, in or out of it."""
-    is_real = jnp.arange(case.tokens) < case.row_lengths()[:, None]
+    is_real = jnp.arange(case.queries) < case.row_lengths()[:, None]
     compared = (is_real | with_padding)[:, :, None, None]
 
     def error(got: Float[Array, "batch T heads dim"], want: Sample) -> Float32[Array, ""]:
@@ -43,12 +45,14 @@ def errors(
 
 def _picks(case: Case) -> tuple[Int32[Array, " picks"], Int32[Array, " picks"]]:
     """The sample's rows and key heads: opposite corners, where a wrong stride or group shows."""
+    if case.decode:  # Cheap enough for every row, and so for every length.
+        return jnp.arange(case.batch), (jnp.arange(case.batch) - 1) % case.kv_heads
     return jnp.array([0, case.batch - 1]), jnp.array([case.kv_heads - 1, 0])
 
 
 def _sample(case: Case, x: Float[Array, "batch T heads dim"]) -> Sample:
     rows, key_heads = _picks(case)
-    groups = x.reshape(case.batch, case.tokens, case.kv_heads, -1, case.dim)
+    groups = x.reshape(*x.shape[:2], case.kv_heads, -1, case.dim)
     return groups[rows, :, key_heads].astype(jnp.float32)
 
 
@@ -57,8 +61,8 @@ def _attend(
     row: Int32[Array, ""],
     key_head: Int32[Array, ""],
     query: Float32[Array, "T group dim"],
-    key: Float32[Array, "T 1 dim"],
-    value: Float32[Array, "T 1 dim"],
+    key: Float32[Array, "S 1 dim"],
+    value: Float32[Array, "S 1 dim"],
 ) -> Float32[Array, "T group dim"]:
     tokens, group = jnp.arange(case.tokens), query.shape[1]
     head_indices = key_head * group + jnp.arange(group)[:, None]
@@ -72,4 +76,5 @@ def _attend(
         weights = jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen
         return jnp.matmul(weights, value[:, 0], precision="highest")
 
-    return jax.lax.map(one_query, (tokens, query), batch_size=min(_QUERIES_PER_CHUNK, case.tokens))
+    chunk = min(_QUERIES_PER_CHUNK, case.queries)
+    return jax.lax.map(one_query, (tokens[: case.queries], query), batch_size=chunk)

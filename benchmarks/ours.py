@@ -57,6 +57,8 @@ def _mask(case: Case, inputs: dict[str, Array]) -> jm.Mask | None:
         parts.append(jm.causal())
     if case.docs:
         parts.append(jm.segments(inputs["ids"]))
-    if case.lengths:
+    if case.decode:
+        parts.append(jm.padding(kv_lengths=inputs["lengths"]))
+    elif case.lengths:
         parts.append(jm.padding(q_lengths=inputs["lengths"], kv_lengths=inputs["lengths"]))
     return functools.reduce(operator.and_, parts) if parts else None

@@ -1,31 +1,21 @@
-"""Compiles everything that the cases will run, side by side and before anything is timed."""
+"""Compiles everything that a case will run, before anything is timed."""
 
 import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
 from jax.stages import Compiled
+from jaxtyping import Array
 
-from benchmarks import oracle
+from benchmarks import jobs, oracle, ours
 from benchmarks.cases import Case
-from benchmarks.contender import Contender
-
-Entrants = Mapping[str, Callable[[Case], Contender]]
+from benchmarks.contender import Calls, Contender, Entrant, Entry
 
 # For programs that only make or check results: autotuning them takes longer than running them.
 UNTUNED = {"xla_gpu_autotune_level": 0}
-
-
-class Entry(NamedTuple):
-    """One contender's programs for one case."""
-
-    mask_inputs: Future[Compiled]
-    forward: Future[Compiled]
-    forward_backward: Future[Compiled]
-    defines_padding: bool
 
 
 class Oracle(NamedTuple):
@@ -33,13 +23,25 @@ class Oracle(NamedTuple):
 
     operands: Future[Compiled]
     expected: Future[Compiled]
-    errors: Future[Compiled]
+    errors: Future[Compiled]  # Of all that `expected` gives.
+    output_error: Future[Compiled]
+
+
+class Cost(NamedTuple):
+    """What a case's last pass costs jaxmask besides its running time."""
+
+    compile_seconds: float  # To trace, lower and compile.
+    temporary_bytes: int  # Beyond the inputs, the output and the gradients.
+
+    def float32_queries(self, case: Case) -> float:
+        return self.temporary_bytes / (4 * case.operands()[0].size)
 
 
 class Programs(NamedTuple):
     case: Case
     oracle: Oracle
-    entries: dict[str, Entry | Exception]
+    entries: dict[str, dict[str, Entry | Exception]]  # By library, then by way.
+    cost: Cost | None
 
 
 class _OnDemand(Executor):
@@ -51,45 +53,42 @@ class _OnDemand(Executor):
         return future
 
 
-def compile_all(cases: Sequence[Case], entrants: Entrants) -> list[Programs]:
+def compile_case(case: Case, peers: Mapping[str, Entrant]) -> Programs:
     # Tracing holds the GIL, so it stays on this thread; compiling releases it.
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return [_start_case(pool, case, entrants) for case in cases]
-
-
-def _start_case(pool: Executor, case: Case, entrants: Entrants) -> Programs:
-    entries: dict[str, Entry | Exception] = {}
-    for name, entrant in entrants.items():
-        try:
-            contender = entrant(case)
-            # Autotuning allocates the scores, so it waits until the case has the device.
-            entries[name] = _start_entry(
-                _OnDemand() if contender.holds_scores else pool, case, contender
-            )
+    with ThreadPoolExecutor() as pool:
+        try:  # First, with nothing else under way or cached.
+            program, cost = compile_ours(case)
+            ready = {case.passes[-1]: pool.submit(lambda: program)}
+            entries = {ours.NAME: {"": _entry(pool, case, ours.contender(case), ready)}}
         except Exception as error:  # Reported in the case's row.
-            entries[name] = error
-    return Programs(case, start_oracle(pool, case), entries)
+            entries, cost = {ours.NAME: {"": error}}, None
+        checker = start_oracle(pool, case)
+        for name, entrant in peers.items():
+            jobs.announce(name)
+            entries[name] = _entries(pool, case, entrant)
+        jobs.announce(None)
+    return Programs(case, checker, entries, cost)
+
+
+def compile_ours(case: Case) -> tuple[Compiled, Cost]:
+    """The case's last pass."""
+    began, contender = time.perf_counter(), ours.contender(case)
+    function = jax.jit(getattr(contender, case.passes[-1]))
+    program = function.lower(case.operands(), jax.eval_shape(contender.mask_inputs)).compile()
+    return program, Cost(time.perf_counter() - began, program.memory_analysis().temp_size_in_bytes)
 
 
 def start_oracle(pool: Executor, case: Case) -> Oracle:
     query, key, value, _ = operands = case.operands()
     expected = functools.partial(oracle.expected, case)
     errors = functools.partial(oracle.errors, case)
-    got, want = (query, query, key, value), jax.eval_shape(expected, operands)
+    want = jax.eval_shape(expected, operands)
+    got = (query, query, key, value)[: len(want)]
     return Oracle(
         start(pool, case.random_operands, jax.random.key(0), timed=False),
         start(pool, expected, operands, timed=False),
         start(pool, errors, got, want, True, timed=False),
-    )
-
-
-def _start_entry(pool: Executor, case: Case, contender: Contender) -> Entry:
-    arguments = case.operands(), jax.eval_shape(contender.mask_inputs)
-    return Entry(
-        start(pool, contender.mask_inputs),
-        start(pool, contender.forward, *arguments),
-        start(pool, contender.forward_backward, *arguments),
-        contender.defines_padding,
+        start(pool, errors, got[:1], want[:1], True, timed=False),
     )
 
 
@@ -99,3 +98,42 @@ def start(
     """Lowers now and compiles in `pool`, without autotuning unless the program is `timed`."""
     options = None if timed else UNTUNED
     return pool.submit(jax.jit(function).lower(*arguments).compile, options)
+
+
+def _entries(pool: Executor, case: Case, entrant: Entrant) -> dict[str, Entry | Exception]:
+    def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            return error
+
+    offer = attempt(entrant, case)
+    ways = offer if isinstance(offer, Mapping) else {"": offer}
+    return {
+        name: attempt(_entry, pool, case, way, {}) if isinstance(way, Contender) else way
+        for name, way in ways.items()
+    }
+
+
+def _entry(
+    pool: Executor, case: Case, contender: Contender, ready: Mapping[str, Future[Compiled]]
+) -> Entry:
+    if contender.holds_scores:  # Autotuning allocates them, so it waits for the case's turn.
+        pool = _OnDemand()
+    arguments = case.operands(), jax.eval_shape(contender.mask_inputs)
+    mask_inputs = start(pool, contender.mask_inputs)
+    programs = {
+        which: ready.get(which) or start(pool, getattr(contender, which), *arguments)
+        for which in reversed(case.passes[:1] if contender.forward_only else case.passes)
+    }
+    if not contender.holds_scores:
+        wait(programs.values())  # So that a crash of the compiler is laid to the right library.
+
+    def calls(operands: tuple[Array, ...]) -> Calls:
+        inputs = mask_inputs.result()()
+        return {
+            which: functools.partial(program.result(), operands, inputs)
+            for which, program in programs.items()
+        }
+
+    return Entry(calls, contender.defines_padding)

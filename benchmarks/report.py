@@ -1,34 +1,51 @@
-"""The results as a table, a row at a time, and as JSON."""
+"""The results as a table, a case at a time, and as JSON."""
 
 import dataclasses
 import json
 import statistics
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 
 from benchmarks import ours
-from benchmarks.cases import Case
-from benchmarks.measure import PASSES, Result
+from benchmarks.cases import PASSES, Case
+from benchmarks.measure import Outcome
 
-_OUR_WIDTH, _PEER_WIDTH = 9, 16
+# The means keep decoding apart from the forward pass of training.
+_TITLES = {"forward": "forward", "forward_backward": "+ backward", "decode": "decode"}
 
 
-class Row(NamedTuple):
-    case: Case
-    implementation: str
-    results: dict[str, Result]
+def ratio(row: Outcome, peer: str | None, which: str) -> float | None:
+    """The peer's time over ours."""
+    if peer is None:
+        return None
+    theirs, own = (row.results[name].milliseconds.get(which) for name in (peer, ours.NAME))
+    return theirs and own and theirs / own
 
-    def teraflops(self, which: str) -> float | None:
-        """Our rate, counting visible pairs only."""
-        time = self.results[ours.NAME].milliseconds.get(which)
-        return time and PASSES[which] * self.case.forward_flops() / time / 1e9
 
-    def ratio(self, peer: str, which: str) -> float | None:
-        """The peer's time over ours."""
-        theirs, own = (self.results[name].milliseconds.get(which) for name in (peer, ours.NAME))
-        return theirs and own and theirs / own
+def fastest_peer(row: Outcome, which: str) -> str | None:
+    times = {
+        name: result.milliseconds[which]
+        for name, result in row.results.items()
+        if name != ours.NAME and which in result.milliseconds
+    }
+    return min(times, key=times.__getitem__, default=None)
+
+
+def mean_ratio(rows: Sequence[Outcome], group: str, peer: str | None = None) -> float | None:
+    """The geometric mean over the cases that both ran. With no peer, against each one's fastest."""
+    which = "forward" if group == "decode" else group
+    members = [row for row in rows if _group(row.case, which) == group]
+    ratios = [r for row in members if (r := ratio(row, peer or fastest_peer(row, which), which))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def rate(row: Outcome, which: str) -> float | None:
+    """Ours, counting only what is visible: in TB/s when decoding, and otherwise in TFLOP/s."""
+    case, time = row.case, row.results[ours.NAME].milliseconds.get(which)
+    work = case.forward_bytes() if case.decode else PASSES[which] * case.forward_flops()
+    return time and work / time / 1e9
 
 
 class Table:
@@ -38,41 +55,56 @@ class Table:
         self._notes: list[str] = []
 
     def header(self) -> str:
-        columns = self._cells(ours.NAME, "TFLOP/s", self._peers)
-        titles = [which.replace("_", " + ").center(len(columns)) for which in PASSES]
-        return "\n".join(
-            [
-                f"{jax.devices()[0].device_kind}, jax {jax.__version__}. Times are in ms; "
-                "2.00x means that jaxmask is twice as fast.",
-                self._line("", "", titles),
-                self._line("case", "backend", [columns] * len(PASSES)),
-            ]
+        tail = "backend, temporaries in float32 queries, seconds to lower and compile"
+        return (
+            f"{machine()}. Times are in ms; 2.00x means that jaxmask is twice as fast.\n"
+            + self._line("case", "pass", ours.NAME, "rate", self._peers, "fastest", tail)
         )
 
-    def row(self, row: Row) -> str:
-        groups = []
-        for which in PASSES:
-            rate = row.teraflops(which)
-            own = self._time(row, ours.NAME, which)
-            peers = [
-                self._time(row, peer, which) + _times(row.ratio(peer, which)).rjust(8)
-                for peer in self._peers
-            ]
-            groups.append(self._cells(own, f"{rate:.3g}" if rate else "-", peers))
-        return self._line(row.case.name, row.implementation, groups)
+    def lines(self, row: Outcome) -> str:
+        lines = [self._pass(row, which) for which in row.case.passes]
+        lines += [  # Another way hides such a loss, and the peer may be the slower for it.
+            f"  {name} with {label} is left out ({way.status}): {way.reason}"
+            for name, result in row.results.items()
+            for label, way in result.ways.items()
+            if result.status == "ok" != way.status
+        ]
+        if row.case.decode:
+            own, *peers = (
+                f"{time:.3f}" if (time := row.results[name].dispatch_milliseconds) else "-"
+                for name in (ours.NAME, *self._peers)
+            )
+            lines.append(self._line("", "host alone", own, "", [p + 8 * " " for p in peers]))
+        return "\n".join(lines)
 
-    def footer(self, rows: Sequence[Row]) -> str:
-        """Each peer's mean ratio over the cases that it ran, then the reasons for the dashes."""
+    def footer(self, rows: Sequence[Outcome]) -> str:
+        """The mean ratios, then the reasons for the dashes."""
+        present = {_group(row.case, which) for row in rows for which in row.case.passes}
+        lines = []
+        for group in (group for group in _TITLES if group in present):
+            *peers, fastest = (_times(mean_ratio(rows, group, p)) for p in (*self._peers, None))
+            lines.append(self._line("geometric mean", _TITLES[group], "", "", peers, fastest))
+        return "\n".join([*lines, *(f"[{n}] {note}" for n, note in enumerate(self._notes, 1))])
 
-        def mean(peer: str, which: str) -> str:
-            ratios = [ratio for row in rows if (ratio := row.ratio(peer, which))]
-            return _times(statistics.geometric_mean(ratios) if ratios else None)
+    def _pass(self, row: Outcome, which: str) -> str:
+        case, speed, tail = row.case, rate(row, which), ""
+        if row.cost and which == case.passes[-1]:
+            queries, seconds = row.cost.float32_queries(case), row.cost.compile_seconds
+            tail = f"{row.implementation}, {queries:.2f}, {seconds:.1f} s"
+        return self._line(
+            case.name,
+            _TITLES[_group(case, which)],
+            self._time(row, ours.NAME, which),
+            f"{speed:.3g} {'TB/s' if case.decode else 'TFLOP/s'}" if speed else "-",
+            [
+                self._time(row, p, which) + _times(ratio(row, p, which)).rjust(8)
+                for p in self._peers
+            ],
+            _times(ratio(row, fastest_peer(row, which), which)),
+            tail,
+        )
 
-        means = [self._cells("", "", [mean(p, which) for p in self._peers]) for which in PASSES]
-        notes = (f"[{number}] {note}" for number, note in enumerate(self._notes, 1))
-        return "\n".join([self._line("geometric mean", "", means), *notes])
-
-    def _time(self, row: Row, name: str, which: str) -> str:
+    def _time(self, row: Outcome, name: str, which: str) -> str:
         result = row.results[name]
         if result.status == "ok":
             return f"{result.milliseconds[which]:.3f}"
@@ -82,30 +114,55 @@ class Table:
             self._notes.append(note)
         return f"- [{self._notes.index(note) + 1}]"
 
-    def _cells(self, own: str, rate: str, peers: Sequence[str]) -> str:
-        ours_part = own.rjust(_OUR_WIDTH) + rate.rjust(_OUR_WIDTH)
-        return ours_part + "".join(f" {cell:>{_PEER_WIDTH}}" for cell in peers)
+    def _line(
+        self,
+        name: str,
+        title: str,
+        own: str,
+        speed: str,
+        peers: Iterable[str],
+        fastest: str = "",
+        tail: str = "",
+    ) -> str:
+        left = f"{name:<{self._name_width}} {title:<10} {own:>8} {speed:>12}"
+        return f"{left}{''.join(f' {cell:>15}' for cell in peers)} {fastest:>8}  {tail}".rstrip()
 
-    def _line(self, name: str, backend: str, groups: Sequence[str]) -> str:
-        return " |".join([f"{name:<{self._name_width}} {backend:<9}", *groups]).rstrip()
 
-
-def to_json(rows: Sequence[Row]) -> str:
-    cases = [
-        {
-            "case": dataclasses.asdict(row.case),
+def to_json(rows: Sequence[Outcome]) -> str:
+    def case_json(row: Outcome) -> dict[str, Any]:
+        case, cost = row.case, row.cost
+        fastest = {which: fastest_peer(row, which) for which in case.passes}
+        unit = "terabytes_per_second" if case.decode else "teraflops"
+        return {
+            "case": dataclasses.asdict(case),
             "implementation": row.implementation,
-            "teraflops": {which: row.teraflops(which) for which in PASSES},
+            unit: {which: rate(row, which) for which in case.passes},
+            "fastest_peer": fastest,
+            "ratio_to_fastest": {which: ratio(row, peer, which) for which, peer in fastest.items()},
+            "temporaries_in_float32_queries": cost and cost.float32_queries(case),
+            "compile_seconds": cost and cost.compile_seconds,
             "results": {name: value.as_json() for name, value in row.results.items()},
         }
-        for row in rows
-    ]
-    return json_document(cases=cases)
+
+    peers = [name for row in rows[:1] for name in row.results if name != ours.NAME]
+    means = {
+        group: {peer or "fastest": mean_ratio(rows, group, peer) for peer in (None, *peers)}
+        for group in _TITLES
+    }
+    return json_document(geometric_means=means, cases=[case_json(row) for row in rows])
 
 
 def json_document(**contents: Any) -> str:
-    machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
-    return json.dumps(machine | contents, indent=2) + "\n"
+    where = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    return json.dumps(where | contents, indent=2) + "\n"
+
+
+def machine() -> str:
+    return f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
+
+
+def _group(case: Case, which: str) -> str:
+    return "decode" if case.decode else which
 
 
 def _times(ratio: float | None) -> str:

@@ -11,6 +11,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 _BURSTS = 5
 _BURST_SECONDS = 0.04
+_SHORT_QUEUE = 8  # So few calls never make the host wait for room in the queue.
 
 
 def median_milliseconds(calls: dict[Name, Callable[[], Any]]) -> dict[Name, float | Exception]:
@@ -31,8 +32,24 @@ def median_milliseconds(calls: dict[Name, Callable[[], Any]]) -> dict[Name, floa
     return {name: failures.get(name) or 1e3 * statistics.median(seconds[name]) for name in calls}
 
 
+def dispatch_milliseconds(call: Callable[[], Any]) -> float:
+    """The host's time to queue a call. A burst shows the device's time only if that is longer."""
+
+    def seconds_per_call() -> float:
+        start = time.perf_counter()
+        results = [call() for _ in range(_SHORT_QUEUE)]
+        seconds = time.perf_counter() - start
+        jax.block_until_ready(results)
+        return seconds / _SHORT_QUEUE
+
+    return 1e3 * statistics.median(seconds_per_call() for _ in range(_BURSTS))
+
+
 def _calls_per_burst(call: Callable[[], Any]) -> int:
-    return max(1, round(_BURST_SECONDS / _seconds_per_call(call, 2)))
+    seconds = _seconds_per_call(call, 1)
+    if seconds < _BURST_SECONDS / _SHORT_QUEUE:  # The wait is too much of one short call.
+        seconds = _seconds_per_call(call, _SHORT_QUEUE)
+    return max(1, round(_BURST_SECONDS / seconds))
 
 
 def _seconds_per_call(call: Callable[[], Any], count: int) -> float:

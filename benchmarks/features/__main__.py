@@ -62,9 +62,7 @@ def _outcomes(
         for section in sections
         for name, job in _SECTIONS[section].jobs(case).items()
     }
-    if args.one_process or not jobs.suit_processes(len(work)):
-        return jobs.run_here(work)
-    return jobs.run_in_processes(work, args.patience)
+    return jobs.run(work, args)
 
 
 def _checked_case(args: argparse.Namespace) -> Case:
@@ -85,14 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--tokens", type=int, default=16384, help="default: %(default)s")
     parser.add_argument("--heads", type=int, default=16, help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
-    parser.add_argument(
-        "--patience",
-        type=float,
-        default=150,
-        metavar="SECONDS",
-        help="give up on a process that compiles or measures for longer (default: %(default)s)",
-    )
-    jobs.add_flag(parser)
+    jobs.add_flags(parser)
     return parser
 
 

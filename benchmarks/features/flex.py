@@ -1,7 +1,6 @@
 """The recipes and ALiBi beside PyTorch's FlexAttention, each with its tile work done ahead."""
 
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ from benchmarks.cases import Case
 from benchmarks.features.trial import AttentionTrial, Row, Runner
 from benchmarks.features.variants import VARIANTS, Variant
 from benchmarks.jobs import Job
+from benchmarks.peers import import_flex_attention
 
 PEER = "flex"
 
@@ -31,10 +31,11 @@ def _prepare(make: Callable[[Case], Variant], sizes: Case) -> list[Callable[[], 
 
 
 def _peer(trial: AttentionTrial, case: Variant) -> Runner:
-    # Otherwise every job starts a compiler process for each core, and each of those imports torch.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    from benchmarks.features import flex_attention
+    peer = import_flex_attention()
+    from benchmarks.features.flex_attention import attention
 
-    call = flex_attention.forward_backward(case, trial.operands)
-    trial.row.notes[PEER].append(flex_attention.VERSION)
-    return Runner(call, lambda results: trial.errors(results.to_jax(case.dtype)))
+    tensors = peer.to_torch(trial.operands)
+    call = peer.forward_backward(attention(case, "cuda"), tensors)
+    call().block_until_ready()
+    trial.row.notes[PEER].append(peer.VERSION)
+    return Runner(call, lambda results: trial.errors(tuple(results)))

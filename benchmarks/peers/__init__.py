@@ -1,0 +1,48 @@
+"""The libraries that jaxmask is timed against, each called in its best ordinary way.
+
+A peer is an `Entrant`, listed in `PEERS`. It raises `CannotRun` for a case that it has no way to
+serve, and imports what may not be installed inside itself.
+"""
+
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from benchmarks.cases import Case
+from benchmarks.contender import CannotRun, Entrant, Entry
+from benchmarks.peers import flash_attention, jax_nn, tokamax_mosaic
+
+
+def import_flex_attention() -> ModuleType:
+    # Otherwise every job starts a compiler process for each core, and each of those imports torch.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    from benchmarks.peers import flex_attention
+
+    flex_attention.require_gpu()
+    return flex_attention
+
+
+def _flex(case: Case) -> Entry:
+    return import_flex_attention().entry(case, "cuda")
+
+
+def _on_nvidia(entrant: Entrant) -> Entrant:
+    return functools.partial(_enter_on_nvidia, entrant)  # Unlike a closure, it can be pickled.
+
+
+def _enter_on_nvidia(entrant: Entrant, case: Case) -> Any:
+    if "cuda" not in jax.devices()[0].client.platform_version.lower():
+        raise CannotRun("needs an NVIDIA GPU")
+    return entrant(case)
+
+
+PEERS: dict[str, Entrant] = {
+    "cudnn": _on_nvidia(jax_nn.cudnn),
+    "fa3": _on_nvidia(flash_attention.contenders),
+    "tokamax": _on_nvidia(tokamax_mosaic.contenders),
+    "flex": _on_nvidia(_flex),
+    "xla": jax_nn.xla,  # Last, because its autotuning may take all the memory that is left.
+}

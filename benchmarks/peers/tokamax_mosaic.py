@@ -1,0 +1,49 @@
+"""tokamax's Mosaic GPU attention, given each query's range of keys."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from benchmarks.cases import Case
+from benchmarks.contender import Contender
+from benchmarks.peers.common import dense_mask, require_16_bits
+
+
+def contenders(case: Case) -> dict[str, Contender]:
+    from tokamax._src.ops.attention.base import Mask  # The public function takes no ranges.
+    from tokamax.ops.gpu import PallasMosaicFlashAttention
+
+    require_16_bits(case)
+    attention = functools.partial(PallasMosaicFlashAttention(), logits_soft_cap=case.softcap)
+
+    def contender(is_causal: bool, **bounds: np.ndarray | None) -> Contender:
+        def mask_inputs() -> dict[str, Any]:
+            inputs = {name: x[:, None] for name, x in bounds.items() if x is not None}
+            return inputs | ({"bool_mask": dense_mask(case)} if case.first else {})
+
+        def attend(query: Array, key: Array, value: Array, inputs: dict[str, Array]) -> Array:
+            return attention(query, key, value, mask=Mask(is_causal=is_causal, **inputs))
+
+        return Contender(attend, mask_inputs)
+
+    start, end = case.key_ranges()
+    if case.first:
+        start = np.zeros_like(start)
+    is_padding, length = end == 0, case.row_lengths()[:, None]
+    # Padding runs as a document, so that its gradients stay away from the real keys.
+    own_start = _unless_all(0, np.where(is_padding, length, start))
+    if not case.causal or case.prefix:
+        own_end = _unless_all(case.tokens, np.where(is_padding, case.tokens, end))
+        return {"ranges": contender(False, k_start=own_start, k_end=own_end)}
+    ways = {"is_causal": contender(True, k_start=own_start)}
+    if own_start is not None:
+        # Without `is_causal` the forward is persistent and skips padding; the backward skips none.
+        ranges = contender(False, k_start=_unless_all(0, start), k_end=end)
+        ways["ranges"] = ranges._replace(forward_only=True)
+    return ways
+
+
+def _unless_all(trivial: int, bounds: np.ndarray) -> np.ndarray | None:
+    return None if (bounds == trivial).all() else bounds.astype(np.int32)
