@@ -1,0 +1,124 @@
+"""Times a training step of the example's model on jaxmask's attention and on Flax's dense one.
+
+Both start from the same parameters and see the same batches, each in a process of its own.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import jax
+import numpy as np
+
+from benchmarks import jobs
+from benchmarks.report import machine
+from configs.reader import ConfigError, read
+from examples.config import Config
+from examples.loop import _make_step, first_state
+from examples.model import Attention, compute_dtype
+from examples.packing import batches, pack
+from examples.text import python_documents
+
+_CONFIGS = Path(__file__).parent.parent / "configs"
+_LOSS_TOLERANCE = 1e-3  # Relative. A mean over all the tokens hides most of bfloat16's rounding.
+
+
+class Row(NamedTuple):
+    milliseconds: float
+    step_bytes: int  # The compiled step's arguments, results and temporaries.
+    peak_bytes: int | None  # The allocator's, which counts the autotuner's buffers too.
+    losses: list[float]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    jobs.share_the_device()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
+    parser.add_argument(
+        "config",
+        type=Path,
+        nargs="?",
+        help="default: configs/benchmark-model.toml, or train-tiny.toml with no GPU",
+    )
+    default = "benchmark-model.toml" if jax.default_backend() == "gpu" else "train-tiny.toml"
+    try:
+        config = read(Config, parser.parse_args(argv).config or _CONFIGS / default)
+    except ConfigError as error:
+        parser.error(str(error))
+
+    print(_header(config), flush=True)
+    work = {name: functools.partial(prepare, config, name) for name in get_args(Attention)}
+    rows = {}
+    for name, outcome in jobs.run_in_processes(work):
+        if isinstance(outcome, Row):
+            rows[name] = outcome
+        print(_line(name, outcome) if name in rows else f"{name} failed: {outcome}", flush=True)
+    if len(rows) < len(work):
+        return 1
+    own, dense = rows["jaxmask"], rows["dense"]
+    print(
+        f"Dense attention takes {dense.milliseconds / own.milliseconds:.2f} times the time and "
+        f"{dense.step_bytes / own.step_bytes:.2f} times the step's memory."
+    )
+    if not math.isclose(own.losses[0], dense.losses[0], rel_tol=_LOSS_TOLERANCE):
+        print("The first losses differ.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def prepare(config: Config, attention: Attention) -> list[Callable[[], Row]]:
+    training = config.training
+    rows = pack(python_documents(), training.row_length, training.seed)
+    stream = batches(rows, training.rows_per_batch, training.seed)
+    all_batches = jax.device_put(list(itertools.islice(stream, training.steps)))
+    first = first_state(config)
+    lowered = jax.jit(_make_step(config, attention), donate_argnums=0).lower(first, all_batches[0])
+
+    def measure() -> Row:
+        step = lowered.compile()  # In its turn, so that nothing disturbs the autotuner.
+        state, seconds, losses = first, [], []
+        for batch in all_batches:
+            began = time.perf_counter()
+            state, loss = jax.block_until_ready(step(state, batch))
+            seconds.append(time.perf_counter() - began)
+            losses.append(float(loss))
+        sizes = step.memory_analysis()
+        results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        return Row(
+            1e3 * statistics.median(seconds),
+            sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes,
+            (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+            losses,
+        )
+
+    return [measure]
+
+
+def _header(config: Config) -> str:
+    model, training = config.model, config.training
+    return (
+        f"{machine()}. {model.layers} layers of width {model.width:,}, {model.heads} query and "
+        f"{model.kv_heads} key heads of {model.head_dim}, {np.dtype(compute_dtype())}.\n"
+        f"Batch {training.rows_per_batch} of {training.row_length:,} packed tokens; "
+        f"the median of {training.steps} steps. The peak includes compiling.\n"
+        f"{'attention':<10}{'ms a step':>10}{'step memory':>14}{'peak memory':>14}"
+        f"{'first loss':>12}{'last loss':>12}"
+    )
+
+
+def _line(name: str, row: Row) -> str:
+    step, peak = (f"{n / 1e6:,.0f} MB" if n else "-" for n in (row.step_bytes, row.peak_bytes))
+    return (
+        f"{name:<10}{row.milliseconds:>10.2f}{step:>14}{peak:>14}"
+        f"{row.losses[0]:>12.5f}{row.losses[-1]:>12.5f}"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

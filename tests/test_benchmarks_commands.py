@@ -1,0 +1,244 @@
+"""The benchmark's commands, its processes and its report. No test asserts a time."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import time
+
+import jax
+import pytest
+
+import jaxmask as jm
+from benchmarks import cache, jobs, memory, model, ours, peers, report, timing
+from benchmarks.__main__ import main
+from benchmarks.contender import Contender
+from benchmarks.measure import Outcome, Result, best_of
+from benchmarks.peers import jax_nn
+from benchmarks.programs import Cost
+from tests.test_benchmarks import CASES, CONFIGS, SUITE, exact_float32  # noqa: F401
+
+DECODE = "decode = true\ncausal = false\nlengths = [11]\n"
+
+
+@pytest.fixture(autouse=True)
+def short_bursts(monkeypatch):
+    monkeypatch.setattr(timing, "_BURST_SECONDS", 0)
+
+
+@pytest.fixture
+def quick_backend(monkeypatch):
+    attention = functools.partial(jm.attention, implementation="reference")
+    monkeypatch.setattr(jm, "attention", attention)
+
+
+def run(tmp_path, *flags, suite=SUITE):
+    (tmp_path / "suite.toml").write_text(suite)
+    status = main([str(tmp_path / "suite.toml"), "--json", str(tmp_path / "out.json"), *flags])
+    return status, json.loads((tmp_path / "out.json").read_text())["cases"][0]
+
+
+def timed(forward, forward_backward=None):
+    times = {"forward": forward, "forward_backward": forward_backward}
+    return Result("ok", milliseconds={which: ms for which, ms in times.items() if ms})
+
+
+def outcome(name, **results):
+    return Outcome(CASES[name], "blockwise", results, Cost(1.5, 8 * 2 * 24 * 4 * 8))
+
+
+OUTCOMES = [
+    outcome("full", jaxmask=timed(1, 4), cudnn=timed(2, 20), flex=timed(3, 4)),
+    outcome("docs", jaxmask=timed(1, 4), cudnn=Result("wrong"), flex=timed(8, 16)),
+    outcome("first", jaxmask=timed(1, 4), cudnn=Result("failed"), flex=Result("failed")),
+    outcome("decode", jaxmask=timed(2), cudnn=timed(1), flex=timed(3)),
+]
+
+
+def test_the_means_are_against_each_fastest_peer_and_keep_decoding_apart():
+    results = json.loads(report.to_json(OUTCOMES))
+    full, _, alone, decode = results["cases"]
+    assert full["fastest_peer"] == {"forward": "cudnn", "forward_backward": "flex"}
+    assert full["temporaries_in_float32_queries"] == 2
+    assert alone["ratio_to_fastest"] == {"forward": None, "forward_backward": None}
+    assert decode["ratio_to_fastest"] == {"forward": 0.5}
+    means = {group: mean["fastest"] for group, mean in results["geometric_means"].items()}
+    assert means == pytest.approx({"forward": 4, "forward_backward": 2, "decode": 0.5})
+    footer = report.Table(list(CASES.values()), ["cudnn", "flex"]).footer(OUTCOMES)
+    assert re.search(r"backward +5.00x +2.00x +2.00x", footer)
+
+
+def test_each_pass_counts_the_fastest_way_that_is_right():
+    ways = {"both": timed(3, 9), "forward": timed(2), "wrong": Result("wrong", "why")}
+    best = best_of(ways, CASES["full"])
+    assert best.milliseconds == {"forward": 2, "forward_backward": 9}
+    row = outcome("full", jaxmask=timed(1, 4), flex=best)
+    assert "flex with wrong is left out" in report.Table([row.case], ["flex"]).lines(row)
+    del ways["both"]
+    assert best_of(ways, CASES["full"]).status == "wrong"
+
+
+@pytest.mark.slow
+def test_the_chart_shows_the_training_cases_and_the_peers_that_ran(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import chart
+
+    (tmp_path / "out.json").write_text(report.to_json(OUTCOMES))
+    chart.main([str(tmp_path / "out.json"), str(tmp_path / "out.svg")])
+    words = set(re.findall(r">([^<>]+)</text>", (tmp_path / "out.svg").read_text()))
+    assert words >= {"full", "docs", "first", "jaxmask", "cuDNN", "FlexAttention"}
+    assert not words & {"decode", "tokamax"}
+    forward = chart.draw(json.loads(report.to_json(OUTCOMES))).axes[0]
+    assert forward.lines[0].get_xdata()[0] == pytest.approx(forward.patches[0].get_width() / 2)
+
+
+def test_a_decoding_case_is_checked_and_timed_in_each_way(tmp_path, monkeypatch, quick_backend):
+    def two_ways(case):
+        unmasked = Contender(lambda *args: jax.nn.dot_product_attention(*args[:3]), dict)
+        return {"masked": jax_nn.xla(case), "unmasked": unmasked}
+
+    monkeypatch.setitem(peers.PEERS, "rival", two_ways)
+    status, row = run(tmp_path, "--peers", "rival", suite=SUITE + DECODE)
+    rival = row["results"]["rival"]
+    assert (status, list(rival["milliseconds"])) == (0, ["forward"])
+    assert [way["status"] for way in rival["ways"].values()] == ["ok", "wrong"]
+    assert list(row["terabytes_per_second"]) == ["forward"]
+
+
+@pytest.mark.slow
+def test_a_peer_that_is_absent_throws_or_is_wrong_gets_a_dash(tmp_path, monkeypatch, capsys):
+    def absent(case):
+        raise ModuleNotFoundError(name="rival")
+
+    def forward_is_wrong(case):
+        right = jax_nn.xla(case)
+        attend = jax.custom_vjp(lambda query, key, value, _: query)
+        attend.defvjp(lambda *args: jax.vjp(right.attend, *args), lambda pull, d_out: pull(d_out))
+        return right._replace(attend=attend)
+
+    monkeypatch.setitem(peers.PEERS, "absent", absent)
+    monkeypatch.setitem(peers.PEERS, "throws", lambda case: Contender(lambda *_: 1 / 0, dict))
+    monkeypatch.setitem(peers.PEERS, "wrong", forward_is_wrong)
+    status, row = run(tmp_path, "--peers", "xla", "absent", "throws", "wrong")
+
+    assert status == 0
+    assert {name: result["status"] for name, result in row["results"].items()} == {
+        "jaxmask": "ok",
+        "xla": "ok",
+        "absent": "cannot run",
+        "throws": "failed",
+        "wrong": "wrong",
+    }
+    for result in row["results"].values():
+        assert len(result["milliseconds"]) == (2 if result["status"] == "ok" else 0)
+    assert row["implementation"] == "blockwise"
+    table = capsys.readouterr().out
+    for reason in ("rival is not installed", "ZeroDivisionError", "output of the forward alone"):
+        assert reason in table
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("attend", "expected"), [(lambda query, *_: query, "wrong"), (lambda *_: 1 / 0, "failed")]
+)
+def test_a_fault_of_jaxmask_fails_the_command(tmp_path, monkeypatch, attend, expected):
+    monkeypatch.setattr(ours, "contender", lambda case: Contender(attend, dict))
+    status, row = run(tmp_path, "--peers")
+    assert (status, row["results"]["jaxmask"]["status"]) == (1, expected)
+
+
+def test_a_call_that_throws_while_timed_leaves_the_others_their_times():
+    outcomes = timing.median_milliseconds({"throws": lambda: 1 / 0, "runs": lambda: None})
+    assert isinstance(outcomes["throws"], ZeroDivisionError)
+    assert isinstance(outcomes["runs"], float)
+
+
+def test_an_unknown_case_is_named(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, "--cases", "smal")
+    assert "no case smal. The suite has small" in capsys.readouterr().err
+
+
+def crashes_on_the_small_case(case):
+    return os._exit(3) if case.name == "small" else jax_nn.xla(case)
+
+
+@pytest.mark.slow
+def test_a_peer_that_ends_its_process_loses_only_its_own_cell(tmp_path, monkeypatch):
+    monkeypatch.setitem(peers.PEERS, "crashes", crashes_on_the_small_case)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    suite = SUITE + DECODE + SUITE.replace("small", "other") + DECODE
+    status, row = run(tmp_path, "--peers", "crashes", "xla", suite=suite)
+    statuses = {name: result["status"] for name, result in row["results"].items()}
+    assert (status, statuses) == (0, {"jaxmask": "ok", "xla": "ok", "crashes": "failed"})
+
+
+@pytest.mark.slow
+def test_temporaries_grow_in_line_with_the_tokens(capsys):
+    memory.main(["--no-time"])
+    ratio = re.search(r"10 times the tokens take (\S+) times", capsys.readouterr().out)[1]
+    assert 1 < float(ratio) <= 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "status"), [(4, 0), (5, 1)])
+def test_growth_is_timed_only_if_right(monkeypatch, capsys, quick_backend, window, status):
+    case = dataclasses.replace(CASES["docs"], batch=1, window=4, docs=(7,))
+    monkeypatch.setattr(memory, "windowed_documents", lambda n: dataclasses.replace(case, tokens=n))
+    monkeypatch.setattr(jm, "sliding_window", lambda _, make=jm.sliding_window: make(window))
+    assert memory.main(["--time", "--tokens", "24", "48"]) == status
+    assert ("times the time" in capsys.readouterr().out) == (status == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "status"), [(8, 0), (7, 1)])
+def test_a_decoding_step_is_timed_only_if_right(monkeypatch, capsys, window, status):
+    ring = cache.Setting(8, 40, window=8, ring=True)
+    sizes = cache.SIZES["cpu"]._replace(steps=2, settings=(ring,))
+    monkeypatch.setattr(cache, "SIZES", {"cpu": sizes, "gpu": sizes})
+    monkeypatch.setattr(jm, "sliding_window", lambda _, make=jm.sliding_window: make(window))
+    assert cache.main([]) == status
+    assert ("wrong: relative error" in capsys.readouterr().out) == bool(status)
+
+
+@pytest.mark.parametrize("sizes", cache.SIZES.values(), ids=cache.SIZES)
+def test_every_cache_holds_its_steps(sizes):
+    half = (cache._CALLS + 1) * sizes.steps // 2
+    for setting in sizes.settings:
+        assert setting.filled > half
+        assert setting.ring or setting.filled + half <= setting.capacity
+
+
+@pytest.mark.slow
+def test_the_two_models_agree_on_the_first_loss(tmp_path, capsys):
+    config = (CONFIGS / "train-tiny.toml").read_text()
+    for key, value in {"layers": 1, "row_length": 128, "steps": 2}.items():
+        config = re.sub(rf"{key} = \d+", f"{key} = {value}", config)
+    (tmp_path / "model.toml").write_text(config)
+    assert model.main([str(tmp_path / "model.toml")]) == 0
+    assert "Dense attention takes" in capsys.readouterr().out
+
+
+def job(*measurements):
+    return functools.partial(list, measurements)
+
+
+@pytest.mark.slow
+def test_a_job_that_raises_or_crashes_leaves_the_others_their_results():
+    work = {
+        "cannot prepare": functools.partial(int, "x"),
+        "crashes": job(functools.partial(os._exit, 3), int),
+        "runs": job(int, os.getpid),
+    }
+    raised, crashed, first, pid = (outcome for _, outcome in jobs.run_in_processes(work))
+    assert "ValueError" in str(raised)
+    assert "ended with code 3" in str(crashed)
+    assert first == 0
+    assert pid != os.getpid()
+
+
+def test_a_job_that_hangs_is_given_up():
+    work = {"hangs": job(functools.partial(time.sleep, 600))}
+    ((_, outcome),) = jobs.run_in_processes(work, patience=0.5)
+    assert "too long" in str(outcome)
