@@ -16,6 +16,12 @@ def shared_index(x: Any, where: Where) -> Where:
     return tuple(0 if size == 1 else index for size, index in zip(x.shape, where, strict=False))
 
 
+def by_group(x: Array, size: int | None) -> Array:
+    """Splits the heads, on axis 1, into groups of `size`, or one group. Shared stays shared."""
+    size = min(x.shape[1], size or x.shape[1])
+    return x.reshape(len(x), x.shape[1] // max(size, 1), size, *x.shape[2:])
+
+
 def accumulator_dtype(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 

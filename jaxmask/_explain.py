@@ -16,7 +16,13 @@ from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
 from jaxmask._planning.census import FULL, PARTIAL, count_tiles
 from jaxmask._planning.plan import bind
-from jaxmask._planning.tile_shapes import TileShape, blockwise_tile, hopper_tiles
+from jaxmask._planning.tile_shapes import (
+    MOST_DECODED_QUERIES,
+    TileShape,
+    blockwise_tile,
+    decode_tile,
+    hopper_tiles,
+)
 from jaxmask._planning.walk import Walk
 
 
@@ -82,7 +88,10 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
         return report(sizes[2:], 0, sizes.batch if sizes.q_len * sizes.kv_len else 0, 0)
     shape = blockwise_tile(choice.platform, sizes.q_len, sizes.kv_len)
     if choice.implementation == "pallas":
-        shape = hopper_tiles(key.shape[-1], value.shape[-1]).forward
+        dims = key.shape[-1], value.shape[-1]
+        shape = hopper_tiles(*dims).forward
+        if sizes.q_len <= MOST_DECODED_QUERIES:
+            shape = decode_tile(sizes.q_len, sizes.heads // key.shape[-2], *dims)
     if is_traced(call.mask):
         return report(shape[:2], None, None, None)
     walk = walk_now(call.mask, sizes, shape)

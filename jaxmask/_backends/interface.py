@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jaxmask._arrays import by_group
 from jaxmask._masks.terms import Term, real_rows
 from jaxmask._planning.plan import Visibility
 from jaxmask._scores.scoring import Scoring
@@ -23,10 +24,14 @@ Attend: TypeAlias = Callable[[Query, Key, Value, Visibility, Scoring], tuple[Out
 Score: TypeAlias = Callable[[float, Query, Key, Visibility, Scoring], Scores]
 
 
+def real_tokens(term: Term, heads: int) -> Bool[Array, "#batch #heads rows"] | None:
+    """False for the rows that `term` marks as padding for every query head of one of `heads`."""
+    real = real_rows(term)
+    return None if real is None else by_group(real, real.shape[1] // heads).any(2)
+
+
 def without_padding(tokens: Float[Array, "batch rows heads dim"], term: Term) -> Array:
     """Zeroes the rows that `term` marks as padding: a weight of zero would not silence a NaN."""
-    if (real := real_rows(term)) is None:
+    if not tokens.size or (real := real_tokens(term, tokens.shape[2])) is None:
         return tokens
-    batch, heads, rows = real.shape
-    real = real.reshape(batch, min(heads, tokens.shape[2]), -1 if real.size else 1, rows).any(2)
     return jnp.where(real.swapaxes(1, 2)[..., None], tokens, 0)

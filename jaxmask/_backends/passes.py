@@ -61,23 +61,15 @@ def on_cuda_else(cuda: Passes, default: Passes) -> Passes:
 def attend(
     passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
-    out, peak, rest = _forward(passes, query, key, value, visibility, scoring)
+    out, peak, rest = _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)
     return out, peak + rest
-
-
-def _forward(
-    passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, PerQuery, PerQuery]:
-    # Padding in queries and keys only reaches scores here, and the mask replaces those.
-    value = without_padding(value, visibility.by_key)
-    return _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)
 
 
 def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQuery], Any]:
     change = primals[-1].change
     wanted = tuple(x.value if x.perturbed else None for x in (change.arrays if change else ()))
     args = custom_vjp_primal_tree_values(primals)
-    out, peak, rest = _forward(passes, *args)
+    out, peak, rest = _vmap_as_batch(passes.forward)(*args)
     lse = peak + rest
     # Beside a bias such as -1e9 the rest is rounded away, and weights rebuilt from the lse would
     # not sum to one. This factor mends them.

@@ -12,7 +12,8 @@ class TileShape(NamedTuple):
     rows: int
     columns: int
     by_key: bool = False
-    per_head: bool = True  # Otherwise all heads go together, through every tile that one needs.
+    # So many neighbouring heads go together, through every tile that one needs. None is all.
+    heads: int | None = 1
 
 
 class HopperTiles(NamedTuple):
@@ -40,6 +41,15 @@ def hopper_tiles(dim: int, value_dim: int) -> HopperTiles:
     return HOPPER[min(size for size in HOPPER if size >= max(dim, value_dim))]
 
 
+# Up to this many queries, the forward pass is the decode kernel's.
+MOST_DECODED_QUERIES = 32
+
+
+def decode_tile(q_len: int, group: int, dim: int, value_dim: int) -> TileShape:
+    # About 32 KB of keys and values a step: enough to hide its fixed cost, and little to overread.
+    return TileShape(q_len, 128 if dim + value_dim <= 128 else 64, heads=group)
+
+
 def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
     # A CPU wants a tile's scores in its cache. An accelerator launches several kernels for each
     # tile, and wants enough work in each to hide that.
@@ -48,7 +58,7 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
     def even_share(length: int) -> int:
         return tile_count(length, tile_count(length, most) or 1) or 1
 
-    return TileShape(even_share(q_len), round_up(even_share(kv_len), WORD), per_head=False)
+    return TileShape(even_share(q_len), round_up(even_share(kv_len), WORD), heads=None)
 
 
 def shapes_for(platform: str, q_len: int, kv_len: int) -> set[TileShape]:

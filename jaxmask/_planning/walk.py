@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from jaxmask._arrays import Where, pad_axis, shared_index, tile_count
+from jaxmask._arrays import Where, by_group, pad_axis, shared_index, tile_count
 from jaxmask._masks import bits
 from jaxmask._masks.frame import INT_MAX
 from jaxmask._masks.terms import AllOf, Span, Term, all_of, conjuncts, has_bits
@@ -66,6 +66,21 @@ class Walk:
         runs = *shared_index(self.run_tickets, where), row_tile
         return Cursor(jnp.int32(0), self.run_tickets[*runs, 0])
 
+    def seek(self, where: Where, row_tile: Array, step: Array) -> Cursor:
+        runs = *shared_index(self.run_tickets, where), row_tile
+
+        def length(run: Array) -> Array:
+            return self.run_stops[*runs, run] - column_tile(self.run_tickets[*runs, run])
+
+        def lies_beyond(carry: tuple[Array, Array]) -> Array:
+            run, left = carry
+            return (run < self.run_stops.shape[3] - 1) & (left > 0) & (left >= length(run))
+
+        run, left = lax.while_loop(
+            lies_beyond, lambda c: (c[0] + 1, c[1] - length(c[0])), (jnp.int32(0), step)
+        )
+        return Cursor(run, self.run_tickets[*runs, run] + (left << CLAUSE_BITS))
+
     def advance(self, where: Where, row_tile: Array, cursor: Cursor) -> Cursor:
         runs = *shared_index(self.run_tickets, where), row_tile
         following = cursor.ticket + (1 << CLAUSE_BITS)
@@ -80,6 +95,8 @@ def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
     clauses = _clauses(term, rows, columns, shape)
     span = clauses[0]
     assert isinstance(span, Span)
+    if len(clauses) == 1:
+        return Walk(clauses, *_runs_of_span(span, shape), shape)
     bounders = [bounder(clause, shape, span.live_rows()) for clause in clauses]
 
     # Only the tiles in the span's static band are candidates.
@@ -91,7 +108,7 @@ def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
         first_row = Layout((rows,)).tile((shape.rows,), (row,)).offset
         first = jnp.clip((first_row + lowest) // shape.columns, 0, column_tiles - candidates)
         tiles = first + jnp.arange(candidates, dtype=jnp.int32)
-        kinds = _kinds(bounders, row, tiles, per_head=shape.per_head)
+        kinds = _kinds(bounders, row, tiles, shape.heads)
         return _runs(kinds, tiles, candidates if has_bits(term) else MAX_RUNS)
 
     chunk = min(row_tiles, max(1, _CHUNK // candidates))
@@ -117,16 +134,42 @@ def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Ter
     return (*clauses[: CLAUSE_BITS - 1], AllOf(clauses[CLAUSE_BITS - 1 :]))
 
 
+def _runs_of_span(span: Span, shape: TileShape) -> tuple[Array, Array, Array]:
+    """A span alone needs no search: its full tiles lie between two runs of partial ones."""
+
+    def per_tile(x: Array) -> Array:
+        x = by_group(x, shape.heads)
+        return x.reshape(*x.shape[:3], -1, shape.rows)
+
+    first, last = map(per_tile, jnp.broadcast_arrays(span.first, span.last))
+    live, width = first <= last, shape.columns
+    end = jnp.where(live, last // width + 1, 0).max((2, 4))
+    begin = jnp.minimum(jnp.where(live, first // width, INT_MAX).min((2, 4)), end)
+    full_begin, full_end = -(-first.max((2, 4)) // width), (last.min((2, 4)) + 1) // width
+    has_full = full_begin < full_end
+    full_begin, full_end = (jnp.where(has_full, x, end)[..., None] for x in (full_begin, full_end))
+
+    # A walk has no empty run before a live one, so an empty first run is left out.
+    run = jnp.arange(3, dtype=jnp.int32) + (full_begin == begin[..., None])
+
+    edges = begin[..., None], full_begin, full_end, end[..., None]
+
+    def edge(run: Array) -> Array:
+        return lax.select_n(jnp.minimum(run, 3), *jnp.broadcast_arrays(*edges, run)[:4])
+
+    return (edge(run) << CLAUSE_BITS) | (run != 1), edge(run + 1), end - begin
+
+
 def _kinds(
-    bounders: list[Bounder], row: Array, tiles: Int32[Array, "candidates"], *, per_head: bool
+    bounders: list[Bounder], row: Array, tiles: Int32[Array, "candidates"], together: int | None
 ) -> Int32[Array, "#batch #heads candidates"]:
     """For each tile the bits of the clauses to check, or -1 if it can be skipped."""
     live, checks = jnp.bool_(True), jnp.int32(0)
     for clause, bound in enumerate(bounders):
         some, every = bound(row, tiles)
-        every = every if per_head else every.all(1, keepdims=True)
+        every = by_group(every, together).all(2)
         live, checks = live & some, checks | ((~every).astype(jnp.int32) << clause)
-    return jnp.where(live if per_head else live.any(1, keepdims=True), checks, -1)
+    return jnp.where(by_group(live, together).any(2), checks, -1)
 
 
 def _runs(

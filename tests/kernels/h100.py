@@ -35,6 +35,7 @@ class Assembly(NamedTuple):
     """What ptxas said of the Mosaic kernels in a program."""
 
     log: str
+    temporary_bytes: int
 
     @property
     def spilled_bytes(self):
@@ -70,5 +71,6 @@ def assemble(function, *args):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_TO=folder),
     ):
-        compile_for_h100(function, *args)
-        return Assembly("".join(log.read_text() for log in sorted(Path(folder).glob("*.ptxas"))))
+        memory = compile_for_h100(function, *args).memory_analysis()
+        log = "".join(log.read_text() for log in sorted(Path(folder).glob("*.ptxas")))
+        return Assembly(log, memory.temp_size_in_bytes)

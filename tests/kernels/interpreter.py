@@ -13,7 +13,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmask._backends.hopper import fusing, work_order
+from jaxmask._backends.hopper import decode, fusing, work_order
 
 _copy = plgpu.copy_smem_to_gmem
 _SHARED = shared_memory.get_memory_space_idx(core.MemorySpace.SMEM)
@@ -67,6 +67,9 @@ def interpreted():
         _only_in_shared_memory("check_read"),
         _only_in_shared_memory("check_write"),
         mock.patch.object(work_order, "take_number", _take_number),
+        # It cannot reshape a reference.
+        mock.patch.object(decode, "bundled", lambda tables: (tables, lambda same: same)),
+        mock.patch.object(decode, "multiprocessors", lambda: 4),
         # A single block takes several items even at small sizes, and needs no atomic counter.
         mock.patch.object(work_order, "multiprocessors", lambda: 1),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),

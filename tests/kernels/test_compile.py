@@ -68,6 +68,17 @@ def test_the_scores_are_one_kernel_without_spills(dim):
     assert_fast(assemble(scores, x, x), kernels=1)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_step_of_decoding_has_no_spills_and_copies_no_cache(dim):
+    def step(q, k, v, lengths):
+        return jm.attention(q, k, v, jm.padding(kv_lengths=lengths), implementation="pallas")
+
+    q, kv = (jax.ShapeDtypeStruct((2, *n, dim), jnp.bfloat16) for n in ((1, 8), (32 * TOKENS, 2)))
+    assembly = assemble(step, q, kv, kv, LENGTHS)
+    assert_fast(assembly, kernels=2)
+    assert assembly.temporary_bytes < kv.size // 2
+
+
 def test_the_checks_notice_spills_and_serialised_products():
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu

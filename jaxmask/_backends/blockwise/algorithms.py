@@ -20,7 +20,7 @@ from jaxmask._backends.blockwise.tiles import (
     take,
     visit,
 )
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Scores, Value
+from jaxmask._backends.interface import Key, Output, PerQuery, Query, Scores, Value, without_padding
 from jaxmask._backends.passes import ArrayGradients, Gradients, Upstream
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.walk import Walk
@@ -31,6 +31,8 @@ def forward(
     platform: str, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery, PerQuery]:
     tiling = Tiling.of(platform, key, visibility)
+    # Padding in queries and keys only reaches scores here, and the mask replaces those.
+    value = without_padding(value, visibility.by_key)
     tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
     _, results = by_sequence(_forward, tiling.walk, scoring.map_pairs(tiling.pairs), (), *tiled)
     out, peak, rest = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)

@@ -5,13 +5,20 @@ of shared-memory buffers; two consumers multiply what arrives, 64 rows each.
 """
 
 import functools
+from typing import Any
 
+from jaxmask._backends.hopper import decode, forward
 from jaxmask._backends.hopper.backward import backward
-from jaxmask._backends.hopper.forward import forward
 from jaxmask._backends.hopper.scores import score
+from jaxmask._backends.interface import Output, PerQuery, Query
 from jaxmask._backends.passes import Passes
+from jaxmask._planning.tile_shapes import MOST_DECODED_QUERIES
 
 
 @functools.cache
 def passes(reproducible: bool) -> Passes:
-    return Passes(forward, functools.partial(backward, reproducible=reproducible), score)
+    return Passes(_forward, functools.partial(backward, reproducible=reproducible), score)
+
+
+def _forward(query: Query, *rest: Any) -> tuple[Output, PerQuery, PerQuery]:
+    return (decode if query.shape[1] <= MOST_DECODED_QUERIES else forward).forward(query, *rest)

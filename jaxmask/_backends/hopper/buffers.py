@@ -1,5 +1,6 @@
 """Shared memory: rings that carry tiles in, and a staging buffer that carries results out."""
 
+import math
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ Step: TypeAlias = Array | int
 
 def matrices(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
     """Shared memory in the tiled, swizzled layout that the tensor cores read."""
+    swizzle = math.gcd(swizzle, shape[-1] * jnp.dtype(dtype).itemsize)
     tile = 8, swizzle // jnp.dtype(dtype).itemsize
     transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
@@ -77,14 +79,19 @@ class Ring:
 def send(
     result: Float[Array, "rows columns"], staging: Ref, destination: Ref, *, add: bool = False
 ) -> None:
-    """Starts writing or adding `result` to global memory, in pieces as wide as `staging`."""
+    """Starts writing or adding `result` to global memory, in pieces as wide as `staging`.
+
+    The destination may have fewer rows.
+    """
     width = staging.shape[1]
     for start in range(0, result.shape[1], width):
         finish_sending()
         staging[...] = result[:, start : start + width].astype(staging.dtype)
         plgpu.commit_smem()
         piece = destination.at[:, pl.ds(start, width)]
-        plgpu.copy_smem_to_gmem(staging, piece, reduction_op="add" if add else None)
+        plgpu.copy_smem_to_gmem(
+            staging.at[: piece.shape[0]], piece, reduction_op="add" if add else None
+        )
 
 
 def finish_sending() -> None:

@@ -29,7 +29,7 @@ from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.softmax import OnlineSoftmax
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_rows
 from jaxmask._backends.hopper.work_order import Item, WorkOrder
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value
+from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value, without_padding
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import hopper_tiles
 from jaxmask._planning.walk import Walk, column_tile
@@ -54,6 +54,7 @@ def forward(
     dim, value_dim, dtype = round_up(key.shape[3], 64), round_up(value.shape[3], 64), query.dtype
     walk = visibility.walk(hopper_tiles(dim, value_dim).forward)
     rows, columns = walk.shape[:2]
+    value = without_padding(value, visibility.by_key)
     q = tileable(query, rows, dim)
     k, v = tileable(key, columns, dim), tileable(value, columns, value_dim)
 

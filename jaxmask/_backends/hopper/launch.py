@@ -1,12 +1,15 @@
 """How a kernel is started: its warpgroups, their registers, and operands that it can tile."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from jaxmask._arrays import pad_axis, round_up
 
@@ -54,3 +57,19 @@ def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> 
     It moves groups of 8 tokens. Past an array's end it reads zeros and writes nothing.
     """
     return pad_axis(pad_axis(x, 3, dim), 1, max(tile, round_up(x.shape[1], 8)))
+
+
+def bundled(tables: Any) -> tuple[Int32[Array, "n"], Callable[[Any], Any]]:
+    """Joins a tree of int32 arrays into one. The function splits a reference to that up again.
+
+    XLA then makes them all in one kernel, not in one each, which saves microseconds.
+    """
+    arrays, structure = jax.tree.flatten(tables)
+    flat = [pad_axis(x.ravel(), 0, round_up(x.size, 4)) for x in arrays]  # Aligned for vectors.
+    starts = [0, *itertools.accumulate(x.size for x in flat)]
+    places = [(pl.ds(start, x.size), x.shape) for start, x in zip(starts, arrays, strict=False)]
+
+    def split(bundle: Any) -> Any:
+        return structure.unflatten(bundle.at[part].reshape(shape) for part, shape in places)
+
+    return jnp.concatenate(flat), split

@@ -43,6 +43,7 @@ class Tile(NamedTuple):
     first_column: Array
     width: int
     by_key: bool = False
+    rows_per_query: int = 1  # More if heads are packed into the rows.
 
     @property
     def rows(self) -> Any:
@@ -78,6 +79,8 @@ class Tile(NamedTuple):
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.width), 0, layout=MATRIX)
         of_thread, constant = self.split_columns()
         row, column = self.first_row + row, (self.first_column + of_thread) + constant
+        if self.rows_per_query > 1:
+            row = lax.div(row, jnp.full_like(row, self.rows_per_query))
         return (column, row) if self.by_key else (row, column)
 
 

@@ -1,0 +1,200 @@
+"""The forward kernel for a few queries, whose time is that of reading the keys and values.
+
+The queries of all heads that share a key head become the rows of one product, so each key is read
+once. The live tiles are split over thread blocks, and in each block dealt to the consumers in turn;
+a second kernel merges the partial results.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._arrays import pad_axis, round_up, tile_count
+from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
+from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, by_row, transposed
+from jaxmask._backends.hopper.head_packing import HeadPacking
+from jaxmask._backends.hopper.key_stream import stream_keys
+from jaxmask._backends.hopper.launch import CONSUMERS, bundled, launch, specialise, tileable
+from jaxmask._backends.hopper.merge import THREADS, merge
+from jaxmask._backends.hopper.scorer import Scorer
+from jaxmask._backends.hopper.softmax import OnlineSoftmax
+from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_rows
+from jaxmask._backends.hopper.work_order import Item
+from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value, real_tokens
+from jaxmask._device import multiprocessors
+from jaxmask._planning.plan import Visibility
+from jaxmask._planning.tile_shapes import decode_tile
+from jaxmask._planning.walk import Walk, column_tile, must_check
+from jaxmask._scores.scoring import Scoring
+from jaxmask.tiling import Traversal
+
+_RING_BYTES = 128 << 10
+_WAVES = 4
+_LEAST_STEPS = 4
+
+
+class _Scratch(NamedTuple):
+    queries: Ref
+    queries_arrived: Ref
+    keys: Ring
+    tickets: Ref
+    values: Ring
+    staging: Ref
+
+
+def forward(
+    query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
+) -> tuple[Output, PerQuery, PerQuery]:
+    (batch, q_len, heads, _), kv_heads, dtype = query.shape, key.shape[2], query.dtype
+    # Padding would copy the whole cache, so the head dims are only what the tensor cores need.
+    dim, value_dim = round_up(key.shape[3], 16), round_up(value.shape[3], 16)
+    packing = HeadPacking(q_len, kv_heads, heads // kv_heads)
+    walk = packing.walk(visibility.walk(decode_tile(q_len, packing.group, dim, value_dim)))
+    width = walk.shape.columns
+    q = pad_axis(packing.queries(query), 3, dim)
+    k, v = tileable(key, width, dim), tileable(value, width, value_dim)
+    real = real_tokens(visibility.by_key, kv_heads)
+    if real is not None:
+        real = pad_axis(real.astype(jnp.int32), 2, round_up(k.shape[1], width))
+
+    row_tiles = tile_count(q.shape[2], ROWS)
+    splits = _splits(batch, kv_heads * row_tiles, tile_count(k.shape[1], width))
+    # Heads run fastest: neighbouring blocks then read neighbouring memory.
+    order = Traversal((batch, splits, row_tiles, kv_heads))
+    fitting = _RING_BYTES // (width * (dim + value_dim) * dtype.itemsize)
+    stages = 1 << fitting.bit_length() - 1
+    piece = math.gcd(value_dim, 128 if dim + value_dim <= 256 else 64)
+    scratch = _Scratch(
+        queries=matrices((ROWS, dim), dtype),
+        queries_arrived=plgpu.Barrier(),
+        keys=Ring.of(matrices((stages, width, dim), dtype), readers=1),
+        tickets=plgpu.SMEM((stages,), jnp.int32),
+        values=Ring.of(matrices((stages, width, value_dim), dtype), readers=1),
+        staging=matrices((CONSUMERS, ROWS, piece), jnp.float32),
+    )
+    parts = batch, kv_heads, splits * CONSUMERS
+    outputs = (
+        jax.ShapeDtypeStruct((*parts, q.shape[2], round_up(value_dim, THREADS)), jnp.float32),
+        jax.ShapeDtypeStruct((2, *parts, row_tiles * ROWS), jnp.float32),
+    )
+    bundle, unbundle = bundled((walk, real))
+
+    def body(bundle: Ref, *refs: Any) -> None:
+        sequence, split, row_tile, head = map(jnp.int32, order[lax.axis_index("block")])
+        item = Item(sequence, head, jnp.int32(0))
+        kernel = _Kernel(item, packing.group, row_tile * ROWS, split, *unbundle(bundle), *refs)
+        specialise(kernel.produce, kernel.consume)
+
+    run = launch(body, "jaxmask_decode", blocks=len(order), outputs=outputs, scratch=scratch)
+    out, lse = run(bundle, q, k, v, laid_out(packing.scoring(scoring), walk.shape))
+    out, peak, rest = merge(out, lse, scoring.sinks, packing, dtype)
+    return out[..., : value.shape[3]], peak, rest
+
+
+def _splits(batch: int, blocks_per_sequence: int, tiles: int) -> int:
+    """Into how many pieces to cut each walk.
+
+    Those of one sequence are alike, and should fill the GPU exactly once. Sequences differ in
+    length, and even out only over several waves of blocks.
+    """
+    wanted = multiprocessors() * (1 if batch == 1 else _WAVES) // (batch * blocks_per_sequence)
+    return max(1, min(wanted, tiles // _LEAST_STEPS))
+
+
+class _Kernel(NamedTuple):
+    item: Item  # Its head is a key head.
+    group: int
+    first_row: Array
+    split: Array
+    walk: Walk
+    real: Ref | None  # Zero for the keys that are padding.
+    q: Ref
+    k: Ref
+    v: Ref
+    scoring: Scoring
+    out: Ref
+    lse: Ref  # In two parts.
+    scratch: _Scratch
+
+    def produce(self) -> None:
+        item, scratch, (first, count) = self.item, self.scratch, self._own_steps()
+        rows = self._stored_rows()
+        queries = scratch.queries.at[pl.ds(0, rows.size)]
+        plgpu.copy_gmem_to_smem(self.q.at[*item.where, rows], queries, scratch.queries_arrived)
+        streams = (self.k, scratch.keys), (self.v, scratch.values)
+        steps, start = (jnp.int32(0), count), self.walk.seek(item.where, item.tile, first)
+        stream_keys(self.walk, item, self.k.shape[2], streams, scratch.tickets, steps, start)
+
+    def consume(self, consumer: Array) -> None:
+        scratch, scorer = self.scratch, Scorer(self.scoring, self.item.sequence)
+        for slot in range(0, scratch.keys.slots, CONSUMERS):
+            scratch.keys.release(slot + consumer)
+            scratch.values.release(slot + consumer)
+        turns = lax.div(self._own_steps()[1] - consumer + (CONSUMERS - 1), jnp.int32(CONSUMERS))
+
+        def accumulate(out: Ref) -> tuple[OnlineSoftmax, Array]:
+            def turn(n: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
+                return self._step(scorer, n * CONSUMERS + consumer, softmax, out)
+
+            return lax.fori_loop(0, turns, turn, OnlineSoftmax.start(scorer, None)), out[...]
+
+        plgpu.barrier_wait(scratch.queries_arrived)
+        softmax, out = pl.run_scoped(accumulate, accumulator(self.v.shape[3]))
+        own = *self.item.where, self.split * CONSUMERS + consumer
+        destination = self.out.at[*own, self._stored_rows()]
+        send(softmax.normalise(out), scratch.staging.at[consumer], destination)
+        for part, values in enumerate(softmax.lse_parts(scorer)):
+            self.lse[part, *own, pl.ds(self.first_row, ROWS)] = values
+        finish_sending()
+
+    def _step(self, scorer: Scorer, step: Array, softmax: OnlineSoftmax, out: Ref) -> OnlineSoftmax:
+        queries, _, keys, tickets, values, _ = self.scratch
+        width = self.walk.shape.columns
+
+        def multiply(products: Ref) -> Array:
+            plgpu.wgmma(products, queries, transposed(*keys.wait(step)))
+            return products[...]
+
+        products, ticket = pl.run_scoped(multiply, accumulator(width)), tickets[keys.slot(step)]
+        keys.release(step)
+        first_key = column_tile(ticket) * width
+        tile = Tile(self.item.where, self.first_row, first_key, width, rows_per_query=self.group)
+        scores = TileMask(self.walk, tile, ticket).apply(scorer.scores(products, tile))
+        softmax, weights, fade = softmax.add(scores, scorer)
+        so_far = out[...]
+        out[...] = so_far * by_row(fade, so_far)
+
+        (v,) = values.wait(step)
+        if self.real is not None:
+            pl.when(must_check(ticket))(functools.partial(self._clear_padding, v, first_key))
+        plgpu.wgmma(out, scorer.dropper(tile)(weights).astype(v.dtype), v)
+        plgpu.wgmma_wait(0)
+        values.release(step)
+        return softmax
+
+    def _clear_padding(self, values: Ref, first_key: Array) -> None:
+        """A weight of zero would not silence a NaN."""
+        for start in range(0, values.shape[0], ROWS):
+            real = load_rows(self.real, self.item.where, first_key + start)
+            part = values.at[pl.ds(start, ROWS)]
+            part[...] = jnp.where(by_row(real, part) != 0, part[...], 0)
+        plgpu.commit_smem()
+
+    def _own_steps(self) -> tuple[Array, Array]:
+        """This block's first step in the walk, and its number of steps."""
+        steps = self.walk.steps(self.item.where, self.item.tile)
+        splits = self.out.shape[2] // CONSUMERS
+        each = lax.div(steps + (splits - 1), jnp.int32(splits))
+        first = jnp.minimum(self.split * each, steps)
+        return first, jnp.minimum(each, steps - first)
+
+    def _stored_rows(self) -> Any:
+        """The other rows of the product hold garbage, which reaches no other row."""
+        return pl.ds(self.first_row, min(ROWS, self.q.shape[2]))
