@@ -57,6 +57,11 @@ def share_the_device() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
+def take_the_device() -> None:
+    """Undoes `share_the_device` in a job's process, before JAX looks for devices there."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+
+
 def run(jobs: Mapping[str, Job], flags: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     """In processes if each can have a core, and the flags of `add_flags` allow it."""
     if flags.one_process or not 1 < len(jobs) <= (os.cpu_count() or 1):

@@ -73,6 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def prepare(config: Config, attention: Attention) -> list[Callable[[], Row]]:
+    if attention == "dense":
+        # Its temporaries are one block, which a pool grown in pieces by the autotuner may lack.
+        jobs.take_the_device()
     training = config.training
     rows = pack(python_documents(), training.row_length, training.seed)
     stream = batches(rows, training.rows_per_batch, training.seed)

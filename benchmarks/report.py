@@ -89,8 +89,9 @@ class Table:
     def _pass(self, row: Outcome, which: str) -> str:
         case, speed, tail = row.case, rate(row, which), ""
         if row.cost and which == case.passes[-1]:
-            queries, seconds = row.cost.float32_queries(case), row.cost.compile_seconds
-            tail = f"{row.implementation}, {queries:.2f}, {seconds:.1f} s"
+            queries, size = row.cost.float32_queries(case), row.cost.temporary_bytes
+            memory = f"{size / 1e6:.1f} MB" if case.decode else f"{queries:.2f}"
+            tail = f"{row.implementation}, {memory}, {row.cost.compile_seconds:.1f} s"
         return self._line(
             case.name,
             _TITLES[_group(case, which)],

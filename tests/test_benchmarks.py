@@ -145,10 +145,10 @@ def test_decoding_cycles_its_lengths_and_counts_only_real_bytes():
 @pytest.mark.slow
 @every_case
 def test_tokamax_is_given_the_case(case, monkeypatch):
-    kernels = pytest.importorskip("tokamax.ops.gpu")
+    kernels = pytest.importorskip("tokamax._src.ops.attention.pallas_mosaic_gpu")
     from tokamax._src.ops.attention.base import DotProductAttention
 
-    monkeypatch.setattr(kernels, "PallasMosaicFlashAttention", DotProductAttention)
+    monkeypatch.setattr(kernels, "PallasMosaicGpuFlashAttention", DotProductAttention)
     monkeypatch.setattr(tokamax_mosaic, "require_16_bits", lambda case: None)
     for way in tokamax_mosaic.contenders(case).values():
         assert errors_of(case, way, with_padding=False).max() < oracle.TOLERANCES["float32"]

@@ -1,6 +1,7 @@
 """tokamax's Mosaic GPU attention, given each query's range of keys."""
 
 import functools
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from benchmarks.peers.common import dense_mask, require_16_bits
 
 
 def contenders(case: Case) -> dict[str, Contender]:
-    from tokamax._src.ops.attention.base import Mask  # The public function takes no ranges.
-    from tokamax.ops.gpu import PallasMosaicFlashAttention
+    # The public function takes no ranges, and the public name of the op needs jax-triton.
+    from tokamax._src.ops.attention.base import Mask
+    from tokamax._src.ops.attention.pallas_mosaic_gpu import PallasMosaicGpuFlashAttention
 
     require_16_bits(case)
-    attention = functools.partial(PallasMosaicFlashAttention(), logits_soft_cap=case.softcap)
+    # It would warn, at length, of each shape for which it ships no tuning and uses its heuristics.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    attention = functools.partial(PallasMosaicGpuFlashAttention(), logits_soft_cap=case.softcap)
 
     def contender(is_causal: bool, **bounds: np.ndarray | None) -> Contender:
         def mask_inputs() -> dict[str, Any]:
