@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
@@ -17,7 +17,7 @@ from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Batch, Mask, Reach
 from jaxmask._masks.frame import INT_MAX
 from jaxmask._masks.padding import padding
-from jaxmask._masks.selection import Selection
+from jaxmask._masks.selection import Selection, require_batch, with_rank
 from jaxmask._pytree import pytree, static
 from jaxmask._scene import Positions, Scene, count_real
 from jaxmask._scores.options import switch
@@ -154,8 +154,8 @@ class KVCache:
                 f"query has {tokens} tokens and key has {key.shape[-3]}: expected the same new "
                 "tokens in both."
             )
-        reach = mask._reach() if self.ring else 0
-        self._require_reach(mask, reach)
+        require_batch(f"mask is {mask!r}", mask._shape()[:-1], key.shape[:-3])
+        reach = self._checked_reach(mask) if self.ring else 0
         new, cache = self._receive(key, value, valid, reach)
         keys, values, indices = cache.key, cache.value, cache.indices
         positions = cache._ring_positions() if self.ring else None
@@ -177,8 +177,9 @@ class KVCache:
         self._require_fit("value", value, self.value, tokens=key.shape[-3])
         real = arguments.valid_tokens(valid, key.shape[:-2])
         if not self.ring:
-            self._require_room(key.shape[-3], None if valid is None else real.values)
-        refused = self.overflowed | (reach >= self.capacity)
+            self._require_room(key.shape[-3], valid)
+        too_far = with_rank(jnp.asarray(reach >= self.capacity), self.lengths.ndim)
+        refused = self.overflowed | too_far
         if real.soundness is not None:
             refused |= ~real.soundness.holds
         return _write(self, key, value, real.values, refused)
@@ -193,10 +194,7 @@ class KVCache:
         if not (hasattr(given, "shape") and hasattr(given, "dtype")):
             raise TypeError(f"{name} must be an array, got {type(given).__name__}.")
         batch, rest = stored.shape[:-3], stored.shape[-2:]
-        fits = len(given.shape) == stored.ndim and (given.shape[:-3], given.shape[-2:]) == (
-            batch,
-            rest,
-        )
+        fits = len(given.shape) >= 3 and (given.shape[:-3], given.shape[-2:]) == (batch, rest)
         if not fits or tokens not in (None, given.shape[-3]):
             expected = ", ".join(map(str, [*batch, "T" if tokens is None else tokens, *rest]))
             raise ValueError(
@@ -207,26 +205,27 @@ class KVCache:
                 f"{name} must have the cache's dtype {stored.dtype}, got {given.dtype}."
             )
 
-    def _require_room(self, tokens: int, real: Array | None) -> None:
+    def _require_room(self, tokens: int, valid: Any) -> None:
         """Raises if what is not traced already shows that a row would overflow."""
-        with jax.core.eval_context():
-            held = 0 if is_traced(self.lengths) else self.lengths
-            new = tokens if real is None else 0 if is_traced(real) else real.sum(-1)
-            if (needed := int(jnp.max(jnp.asarray(held + new), initial=0))) > self.capacity:
-                raise ValueError(
-                    f"key brings a row to {needed} tokens: expected at most the cache's capacity, "
-                    f"{self.capacity}. Make it larger, or use ring=True with a sliding window."
-                )
+        held = np.asarray(0 if is_traced(self.lengths) else self.lengths)
+        new = tokens if valid is None else 0 if is_traced(valid) else np.asarray(valid, int).sum(-1)
+        if (needed := np.max(held + new, initial=0)) > self.capacity:
+            raise ValueError(
+                f"key brings a row to {needed} tokens: expected at most the cache's capacity, "
+                f"{self.capacity}. Make it larger, or use ring=True with a sliding window."
+            )
 
-    def _require_reach(self, mask: Mask, reach: Reach) -> None:
-        with jax.core.eval_context():
-            furthest = 0 if is_traced(reach) else int(jnp.max(jnp.asarray(reach), initial=0))
+    def _checked_reach(self, mask: Mask) -> Reach:
+        with jax.ensure_compile_time_eval():  # Sizes that are not traced stay known.
+            reach = mask._reach()
+        furthest = 0 if is_traced(reach) else int(np.asarray(reach).max(initial=0))
         if furthest >= self.capacity:
             seen = "any number of" if furthest == INT_MAX else furthest + 1
             raise ValueError(
                 f"mask {mask!r} may see {seen} tokens, but the ring keeps {self.capacity}: "
                 f"expected a mask within that. Join it with `& sliding_window({self.capacity})`."
             )
+        return reach
 
 
 @jax.jit

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from flax import serialization
 
 from jaxmask._cache import KVCache
@@ -14,6 +15,17 @@ def _to_dict(cache: KVCache) -> dict[str, Any]:
 
 
 def _from_dict(target: KVCache, stored: dict[str, Any]) -> KVCache:
+    expected = _to_dict(target)
+    if stored.keys() != expected.keys():
+        raise ValueError(
+            f"A stored KVCache must hold {', '.join(expected)}, got {', '.join(stored)}."
+        )
+    for name, array in expected.items():
+        if hasattr(array, "shape") and np.shape(stored[name]) != array.shape:
+            raise ValueError(
+                f"A stored KVCache's {name} must have the target's shape {array.shape}, got "
+                f"{np.shape(stored[name])}."
+            )
     return replace(target, **stored)
 
 

@@ -153,7 +153,8 @@ class Chunked(Mask):
         return frame.between(here - into_chunk, last, (reach, reach))
 
     def _reach(self) -> Reach:
-        return _reach_of(self.size, 1)
+        size = self.size.value if isinstance(self.size, Fixed) else jnp.maximum(self.size, 1)
+        return size - 1
 
     def __repr__(self) -> str:
         return call_repr("chunked", self.size)

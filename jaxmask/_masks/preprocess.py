@@ -12,7 +12,7 @@ from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
 from jaxmask._masks.padding import padding
 from jaxmask._masks.positional import causal
-from jaxmask._masks.selection import Selection
+from jaxmask._masks.selection import Selection, with_rank
 from jaxmask._masks.terms import Term, all_of
 from jaxmask._pytree import pytree
 
@@ -68,12 +68,12 @@ class FromAttentionMask(Mask):
         kept = frame.per_token("attention_mask", real, frame.keys)
         # Slots past the last query are hidden anyway. As padding, they may hold anything.
         written = padding(kv_lengths=saturating_add(self.slots.max(-1, initial=-1), 1))
-        earlier = (causal().with_positions(q=self.slots) & written)._term(frame)
+        earlier = (causal().with_positions(q=self.slots) & written)._term(frame.by_index())
         return all_of([earlier, frame.only(frame.keys, kept, padding=True)])
 
     def _select(self, selection: Selection) -> Mask:
-        keys = jnp.maximum(jnp.atleast_2d(selection.keys), 0)
-        real = jnp.take_along_axis(self.real, keys, -1, mode="fill", fill_value=True)
+        real, keys = with_rank(self.real, selection.keys.ndim), jnp.maximum(selection.keys, 0)
+        real = jnp.take_along_axis(real, keys, -1, mode="fill", fill_value=True)
         slots = selection.of_queries("cache_positions", self.slots)
         return causal().with_positions(slots, selection.keys) & padding(real)
 

@@ -6,6 +6,19 @@ from jaxtyping import Array, Bool, Int32
 from jaxmask._arrays import is_traced
 
 
+def require_batch(described: str, own: tuple[int, ...], batch: tuple[int, ...]) -> None:
+    sizes = zip(reversed(own), reversed((1,) * len(own) + batch), strict=False)
+    if any(n not in (1, size) for n, size in sizes):
+        raise ValueError(
+            f"{described}: expected its batch dims {own} to broadcast to the batch shape {batch}."
+        )
+
+
+def with_rank(values: Array, rank: int) -> Array:
+    """Adds or removes leading dims of size 1."""
+    return values.reshape(((1,) * rank + values.shape)[values.ndim :])
+
+
 class Selection:
     """Knows the index in the sequence of each query and key, and the sequence's length so far."""
 
@@ -47,13 +60,7 @@ class Selection:
 
     def _take(self, name: str, values: Array, indices: Array, axis: int, rank: int) -> Array:
         self.require(name, values.shape, axis)
-        batch, own = indices.shape[:-1], values.shape[:-rank]
-        sizes = zip(reversed(own), reversed((1,) * len(own) + batch), strict=False)
-        if any(n not in (1, size) for n, size in sizes):
-            raise ValueError(
-                f"{name} has shape {values.shape}: expected its batch dims {own} to broadcast to "
-                f"the batch shape {batch}."
-            )
+        require_batch(f"{name} has shape {values.shape}", values.shape[:-rank], indices.shape[:-1])
         indices = jnp.expand_dims(indices, [n for n in range(-rank, 0) if n != axis])
-        values = values.reshape(((1,) * indices.ndim + values.shape)[-indices.ndim :])
+        values = with_rank(values, indices.ndim)
         return jnp.take_along_axis(values, jnp.maximum(indices, 0), axis, mode="clip")
