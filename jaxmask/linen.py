@@ -14,9 +14,10 @@ from jaxmask._backends.choice import Implementation
 from jaxmask._cache import KVCache
 from jaxmask._call import as_mask
 from jaxmask._flax import layer, storage
+from jaxmask._flax.attribute import Attribute
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask
-from jaxmask._scores.options import switch
+from jaxmask._scores.options import checked_softcap, switch
 
 __all__ = ["MultiHeadAttention", "MultiHeadDotProductAttention"]
 
@@ -42,7 +43,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     num_kv_heads: int | None = None
     ring: bool = False
-    mask: Mask | ArrayLike | None = None
+    mask: Mask | ArrayLike | Attribute | None = None
     rotary: layer.Rotary | None = None
     sinks: bool = False
     sinks_init: Initializer = nn.initializers.zeros
@@ -58,8 +59,12 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )
         for name in ("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"):
             layer.require_default(name, getattr(self, name), None, layer.FUSED)
-        if self.mask is not None:  # A `Mask` can be hashed, as a module must be for `jit`.
-            object.__setattr__(self, "mask", as_mask(self.mask))
+        for name in ("sinks", "ring"):
+            switch(name, getattr(self, name))
+        checked_softcap(self.softcap)
+        layer.check_rotary(self.rotary)
+        if not isinstance(self.mask, Attribute | None):
+            object.__setattr__(self, "mask", Attribute(as_mask(self.mask)))
         super().__post_init__()
 
     @nn.compact
@@ -86,14 +91,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
         options = layer.options_of(self) | self._dropout(deterministic, dropout_rng)
         options["bias"] = bias
-        if switch("sinks", self.sinks):
+        if self.sinks:
             options["sinks"] = self.param(
                 "sinks", self.sinks_init, (self.num_heads,), self.param_dtype
             )
         stored = self._cache(operands[1]) if self.decode else None
+        bound = self.mask.tree if isinstance(self.mask, Attribute) else None
         out, cache, weights = layer.attend(
             operands,
-            layer.joined(self.mask, mask, decode=self.decode),
+            layer.joined(bound, mask, decode=self.decode),
             options,
             cache=stored,
             valid=valid,
@@ -119,11 +125,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     def _project(
         self, inputs_q: Array, inputs_k: Array, inputs_v: Array
     ) -> tuple[Array, Array, Array]:
-        features, kv_heads = (
-            self.qkv_features or inputs_q.shape[-1],
-            self.num_kv_heads or self.num_heads,
-        )
-        if features % self.num_heads or self.num_heads % kv_heads:
+        features = self.qkv_features or inputs_q.shape[-1]
+        kv_heads = self.num_heads if self.num_kv_heads is None else self.num_kv_heads
+        if features % self.num_heads or kv_heads < 1 or self.num_heads % kv_heads:
             raise ValueError(
                 f"num_heads must divide qkv_features ({features}) and be a multiple of "
                 f"num_kv_heads ({kv_heads}), got {self.num_heads}."
@@ -159,7 +163,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         """The cache, or None in the call that makes it."""
         if self.has_variable("cache", "cache"):
             return self.get_variable("cache", "cache")
-        empty = KVCache.empty(key.shape[:-3], *key.shape[-3:], key.dtype, self.ring)
+        *batch, capacity, kv_heads, dim = key.shape
+        empty = KVCache.empty(tuple(batch), capacity, kv_heads, dim, key.dtype, self.ring)
         self.put_variable("cache", "cache", empty)
         return None
 

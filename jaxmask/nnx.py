@@ -30,7 +30,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     Args:
         *args: As in Flax: `num_heads`, `in_features` and so on.
         mask: Applies to every call, together with any mask that the call brings.
-        rotary: `rotary(x, positions)` turns the queries, and then the keys, before they meet.
+        rotary: `rotary(x, positions)` turns the queries, and then the keys, before they meet. `x`
+            is `(*batch, tokens, heads, dim)` and `positions` `(*batch, tokens)`. Or an `nnx.RoPE`.
         sinks: Whether to learn a sink for each head, as the parameter `sinks`.
         sinks_init: Makes the sinks' first values.
         scale: See `jaxmask.attention`, as for the next four.
@@ -40,7 +41,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         implementation: The backend.
         **kwargs: As in Flax: `num_kv_heads`, `dtype`, `dropout_rate`, `rngs` and so on.
 
-    >>> import jaxmask as jm
+    >>> import jax.numpy as jnp, jaxmask as jm
     >>> layer = MultiHeadAttention(4, 32, mask=jm.sliding_window(3), rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((1, 6, 32)), mask=jm.segments([[0, 0, 0, 0, 1, 1]])).shape
     (1, 6, 32)
@@ -64,6 +65,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         layer.require_default(
             "attention_fn", self.attention_fn, nnx.dot_product_attention, layer.OWN
         )
+        layer.check_rotary(rotary)
         self.mask = nnx.data(None if mask is None else as_mask(mask))
         self.rotary, self.score_fn = rotary, score_fn
         self.scale, self.softcap = scale, checked_softcap(softcap)
@@ -144,9 +146,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError(
                 f"input_shape must be (*batch, capacity, features), got {input_shape}."
             )
-        dtype = next(x for x in (dtype, self.dtype, self.param_dtype) if x is not None)
+        own = self.param_dtype if self.dtype is None else self.dtype
         sizes = tuple(input_shape[:-2]), input_shape[-2], self.num_kv_heads, self.head_dim
-        self.cache = nnx.Cache(KVCache.empty(*sizes, dtype, ring))
+        self.cache = nnx.Cache(KVCache.empty(*sizes, own if dtype is None else dtype, ring))
 
     def set_view(
         self,
@@ -155,11 +157,23 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         batch_size: int | Sequence[int] | None = None,
         max_length: int | None = None,
     ) -> None:
-        """For `nnx.view`. With `decode=True` and both sizes, it makes a cache if there is none."""
+        """For `nnx.view`. With `decode=True` and both sizes, it gets a cache of those sizes.
+
+        A cache that has them already is kept. Another is replaced by an empty one of its kind.
+        """
         super().set_view(deterministic, decode)
-        if decode and self.cache is None and batch_size is not None and max_length is not None:
-            batch = (batch_size,) if isinstance(batch_size, int) else batch_size
-            self.init_cache((*batch, max_length, self.in_features))
+        if not self.decode or (batch_size is None and max_length is None):
+            return
+        if batch_size is None or max_length is None:
+            raise ValueError(
+                f"batch_size and max_length must be given together, got {batch_size} and "
+                f"{max_length}."
+            )
+        shape = *(batch_size if isinstance(batch_size, Sequence) else [batch_size]), max_length
+        if self.cache is None:
+            self.init_cache((*shape, self.in_features))
+        elif (*(held := self.cache.get_value()).lengths.shape, held.capacity) != shape:
+            self.init_cache((*shape, self.in_features), held.key.dtype, ring=held.ring)
 
     def _dropout(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None

@@ -1,10 +1,8 @@
 """`attention_fn`: jaxmask inside Flax's own modules."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -12,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxmask._call import as_mask
 from jaxmask._flax import layer
+from jaxmask._flax.attribute import Attribute
 from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.positional import causal
@@ -43,15 +42,16 @@ def attention_fn(mask: Mask | ArrayLike | None = None, **options: Any) -> Callab
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(f"attention_fn takes the options {', '.join(_OPTIONS)}, got {unknown[0]}.")
     checked_softcap(options.get("softcap"))
+    layer.check_rotary(options.get("rotary"))
     return AttentionFunction(None if mask is None else as_mask(mask), options)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class AttentionFunction:
+class AttentionFunction(Attribute):
     """Equal if built alike, so that a module made again is not traced again."""
 
-    _mask: Mask | None
-    _options: dict[str, Any]
+    def __init__(self, mask: Mask | None, options: dict[str, Any]) -> None:
+        super().__init__((mask, options))
+        self._mask, self._options = mask, options
 
     # Linen passes only the arguments that are named here.
     def __call__(
@@ -97,6 +97,7 @@ class AttentionFunction:
             query, scene = _decoding(query, scene, passed, rotary)
         else:
             top_left = causal(align="top_left") if is_causal else None
+            layer.require_same_tokens(query, key, input_positions=input_positions)
             query, key = layer.rotated(query, key, rotary, input_positions, None)
             scene = Scene(key, value, layer.joined(self._mask, passed, top_left), options)
         if bias is not None:
@@ -107,16 +108,6 @@ class AttentionFunction:
         if module is not None:
             _sow(module, scene.weights(query))
         return scene.attend(query)
-
-    def _identity(self) -> tuple[Any, ...]:
-        leaves, structure = jax.tree.flatten((self._mask, self._options))
-        return structure, *(id(x) if hasattr(x, "shape") else x for x in leaves)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, AttentionFunction) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
 
     def __repr__(self) -> str:
         return call_repr("attention_fn", self._mask, **self._options)

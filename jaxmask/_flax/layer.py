@@ -1,5 +1,6 @@
 """All that an attention module does between its projections, without Flax."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,6 +60,20 @@ def require_default(name: str, given: Any, default: Any, reason: str) -> None:
         raise TypeError(f"{name} must not be given, as {reason}, got {given!r}.")
 
 
+def require_same_tokens(query: Array, key: Array, **per_token: Any) -> None:
+    for name, given in per_token.items():
+        if given is not None and query.shape[-3] != key.shape[-3]:
+            raise ValueError(
+                f"{name} is for queries and keys alike: expected as many of each, got "
+                f"{query.shape[-3]} queries and {key.shape[-3]} keys."
+            )
+
+
+def check_rotary(rotary: Any) -> None:
+    if rotary is not None and not callable(rotary):
+        raise TypeError(f"rotary must be a function of (x, positions) or None, got {rotary!r}.")
+
+
 def options_of(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in OPTIONS}
 
@@ -81,12 +96,7 @@ def attend(
     """Attention over projected queries, keys and values, through `cache` if there is one."""
     query, key, value = operands
     tokens = query.shape[:-2]
-    for name, given in {"valid": valid, "input_positions": input_positions}.items():
-        if given is not None and key.shape[:-2] != tokens:
-            raise ValueError(
-                f"{name} is for queries and keys alike: expected as many of each, got "
-                f"{tokens[-1]} queries and {key.shape[-3]} keys. Use a mask for cross-attention."
-            )
+    require_same_tokens(query, key, valid=valid, input_positions=input_positions)
 
     real, positions = arguments.valid_tokens(valid, tokens), None
     if cache is not None:
@@ -128,7 +138,13 @@ def rotated(
 
 
 def rotate(rotary: Rotary, x: Array, positions: Array) -> Array:
-    result = rotary(x, jnp.broadcast_to(positions, x.shape[:-2]))
+    positions = jnp.broadcast_to(positions, x.shape[:-2])
+    if isinstance(rotary, getattr(sys.modules.get("flax.nnx"), "RoPE", ())):
+        # It takes one row of positions, for the second last axis.
+        by_head = x.reshape(-1, *x.shape[-2:]).swapaxes(0, 1)
+        result = rotary(by_head, positions.ravel()).swapaxes(0, 1).reshape(x.shape)
+    else:
+        result = rotary(x, positions)
     if (shape := getattr(result, "shape", type(result).__name__)) != x.shape:
         raise ValueError(f"rotary must keep its input's shape {x.shape}, got {shape}.")
     return result.astype(x.dtype)
