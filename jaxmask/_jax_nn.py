@@ -6,17 +6,20 @@ import operator
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import as_mask
 from jaxmask._masks import arguments
+from jaxmask._masks.arbitrary import from_fn
 from jaxmask._masks.base import Mask
 from jaxmask._masks.padding import Padding
-from jaxmask._masks.positional import Window, causal
+from jaxmask._masks.positional import causal, window
+from jaxmask._masks.selection import require_batch, with_rank
 
 _COUNTERPARTS: dict[Any, Implementation] = {"xla": "blockwise", "cudnn": "pallas"}
 
@@ -51,7 +54,8 @@ def dot_product_attention(
         is_causal: Query `i` sees the keys up to `i`, whatever the lengths.
         query_seq_lengths: The real queries of each sequence. The others give zeros.
         key_value_seq_lengths: The real keys of each sequence.
-        local_window_size: How many keys before and after its own index a query sees.
+        local_window_size: How many keys before and after its own index a query sees. A
+            negative size is not open: it moves that edge past the query.
         implementation: As for `attention`. `"xla"` means `"blockwise"`, `"cudnn"` `"pallas"`.
         return_residual: Whether to return the lse too, in the input's dtype and with no gradient.
 
@@ -60,36 +64,53 @@ def dot_product_attention(
     >>> print(dot_product_attention(q, k, v, is_causal=True).ravel())
     [0.  0.5 1. ]
     """
+    operands = [jnp.asarray(x) for x in (query, key, value)]
+    tokens, rank = operands[0].shape[:-1], max(3, *(x.ndim for x in operands))
+    q, k, v = (with_rank(x, rank) for x in operands)
+    if isinstance(mask, bool | np.bool_):
+        mask = np.asarray(mask)
     masks = [] if mask is None else [as_mask(mask)]
     if is_causal:
         masks.append(causal(align="top_left"))
     if local_window_size is not None:
-        masks.append(_local_window(local_window_size))
+        masks.append(_local_window(local_window_size, k.shape[-3] - q.shape[-3]))
     if query_seq_lengths is not None:
-        masks.append(Padding(q_lengths=_lengths("query_seq_lengths", query_seq_lengths)))
+        masks.append(Padding(q_lengths=_lengths("query_seq_lengths", query_seq_lengths, q)))
     if key_value_seq_lengths is not None:
-        masks.append(Padding(kv_lengths=_lengths("key_value_seq_lengths", key_value_seq_lengths)))
+        lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, k)
+        masks.append(Padding(kv_lengths=lengths))
     if bias is not None and jnp.issubdtype(arguments.as_array("bias", bias).dtype, jnp.integer):
         bias = jnp.asarray(bias, jnp.float32)
 
     out, lse = attention(
-        *map(jnp.asarray, (query, key, value)),
+        q,
+        k,
+        v,
         functools.reduce(operator.and_, masks) if masks else None,
         bias=bias,
         scale=scale,
         implementation=_COUNTERPARTS.get(implementation, implementation),
         return_lse=True,
     )
+    out, lse = out.reshape(*tokens, out.shape[-1]), lse.reshape(tokens)
     return (out, lax.stop_gradient(lse).astype(out.dtype)) if return_residual else out
 
 
-def _lengths(name: str, values: Any) -> arguments.Size:
-    return arguments.size(name, values, least=0)
+def _lengths(name: str, values: Any, operand: Array) -> arguments.Size:
+    lengths = arguments.size(name, values, least=0)
+    shape = getattr(lengths, "shape", ())
+    require_batch(f"{name} has shape {shape}", shape, operand.shape[:-3])
+    return lengths
 
 
-def _local_window(size: Any) -> Mask:
+def _local_window(size: Any, offset: int) -> Mask:
+    """`offset` is a query's position less its index."""
     sides = (size, size) if isinstance(size, numbers.Integral) else size
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"local_window_size must be an int or a pair of them, got {size!r}.")
-    left, right = (arguments.size("local_window_size", side, least=0) for side in sides)
-    return Window(left, right, "top_left")
+    left, right = (arguments.integers("local_window_size", side) for side in sides)
+    if all(isinstance(side, numbers.Integral) and int(side) >= 0 for side in sides):
+        return window(int(left), int(right), align="top_left")
+    # `window` would take a negative size as open.
+    left, right = jnp.asarray(left), jnp.asarray(right)
+    return from_fn(lambda b, h, p, r: (p - offset - r <= left) & (r - p + offset <= right))
