@@ -21,7 +21,7 @@ from jaxmask._planning.tile_shapes import (
     TileShape,
     blockwise_tile,
     decode_tile,
-    hopper_tiles,
+    forward_tile,
 )
 from jaxmask._planning.walk import Walk
 
@@ -81,17 +81,17 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
     call = Call.check(
         (query, key, value), mask, **{n: options[n] for n in options.keys() - ignored}
     )
-    jax.eval_shape(Call.bind, call)
+    _, visibility, scoring = jax.eval_shape(Call.bind, call)
     sizes, choice = call.sizes, call.choice
     report = functools.partial(Explanation, choice.implementation, choice.reason)
     if choice.implementation == "reference":
         return report(sizes[2:], 0, sizes.batch if sizes.q_len * sizes.kv_len else 0, 0)
     shape = blockwise_tile(choice.platform, sizes.q_len, sizes.kv_len)
     if choice.implementation == "pallas":
-        dims = key.shape[-1], value.shape[-1]
-        shape = hopper_tiles(*dims).forward
+        dims, group = (key.shape[-1], value.shape[-1]), sizes.heads // key.shape[-2]
+        shape, _ = forward_tile(max(dims), visibility.kind(group, plain=scoring.is_plain))
         if sizes.q_len <= MOST_DECODED_QUERIES:
-            shape = decode_tile(sizes.q_len, sizes.heads // key.shape[-2], *dims)
+            shape = decode_tile(sizes.q_len, group, *dims)
     if is_traced(call.mask):
         return report(shape[:2], None, None, None)
     walk = walk_now(call.mask, sizes, shape)

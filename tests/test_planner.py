@@ -96,7 +96,9 @@ class Tiles:
             np.testing.assert_array_equal(must_check(visited), is_partial)
             for index, pairs in enumerate(clauses):
                 unchecked = columns[~must_check(visited, index)]
-                assert pairs[row][unchecked].all(), f"clause {index} is not checked, but hides"
+                # The others may leave to the first clause what it hides too.
+                shown = pairs[row] | ~clauses[0][row] if index else pairs[row]
+                assert shown[unchecked].all(), f"clause {index} is not checked, but hides"
 
     def assert_tight(self):
         np.testing.assert_array_equal(self.kinds != census.SKIPPED, self.some)

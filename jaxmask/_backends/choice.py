@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxmask._backends import blockwise, passes, reference
 from jaxmask._backends.interface import Attend, Score
 from jaxmask._device import Device, is_hopper
-from jaxmask._planning.tile_shapes import HOPPER
+from jaxmask._planning.tile_shapes import WIDEST_HEAD
 from jaxmask._scores.change import ScoreFunction
 
 Implementation = Literal["pallas", "blockwise", "reference"]
@@ -82,8 +82,8 @@ def choose(
 def _kernel_obstacle(dtype: jnp.dtype, dim: int, value_dim: int) -> str | None:
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the kernels need bfloat16 or float16, got {dtype}"
-    if max(dim, value_dim) > max(HOPPER):
-        return f"the kernels need head dims of at most {max(HOPPER)}, got {max(dim, value_dim)}"
+    if max(dim, value_dim) > WIDEST_HEAD:
+        return f"the kernels need head dims of at most {WIDEST_HEAD}, got {max(dim, value_dim)}"
     if jax.__version_info__ < _OLDEST_JAX_FOR_KERNELS:
         needed = ".".join(map(str, _OLDEST_JAX_FOR_KERNELS))
         return f"the kernels need jax {needed} or later (Python 3.12), got {jax.__version__}"

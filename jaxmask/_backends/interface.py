@@ -35,3 +35,10 @@ def without_padding(tokens: Float[Array, "batch rows heads dim"], term: Term) ->
     if not tokens.size or (real := real_tokens(term, tokens.shape[2])) is None:
         return tokens
     return jnp.where(real.swapaxes(1, 2)[..., None], tokens, 0)
+
+
+def without_padding_tokens(
+    query: Query, key: Key, value: Value, visibility: Visibility
+) -> tuple[Query, Key, Value]:
+    key, value = (without_padding(x, visibility.by_key) for x in (key, value))
+    return without_padding(query, visibility.by_query), key, value

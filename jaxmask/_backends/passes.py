@@ -20,7 +20,6 @@ from jaxmask._backends.interface import (
     Score,
     Scores,
     Value,
-    without_padding,
 )
 from jaxmask._planning.plan import Visibility
 from jaxmask._scores.scoring import Scoring
@@ -89,12 +88,7 @@ def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]
     lse, delta = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse, delta))
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, lse.dtype), wanted)
     dq, dk, dv, d_arrays = _vmap_as_batch(passes.backward)(
-        without_padding(query, visibility.by_query),
-        without_padding(key, visibility.by_key),
-        without_padding(value, visibility.by_key),
-        visibility,
-        scoring,
-        Upstream(d_out, lse, delta, zeros),
+        query, key, value, visibility, scoring, Upstream(d_out, lse, delta, zeros)
     )
 
     d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float
 
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
-from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.base import Both, Mask, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
 from jaxmask._masks.padding import padding
 from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection, with_rank
-from jaxmask._masks.terms import Term, all_of
+from jaxmask._masks.terms import Term
 from jaxmask._pytree import pytree
 
 
@@ -35,7 +35,10 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
         raise ValueError(
             f"cache_positions must have shape (T,) or ({len(real)}, T), got {positions.shape}."
         )
-    return FromAttentionMask(jnp.asarray(real != 0), positions)
+    # Slots past the last query are hidden anyway. As padding, they may hold anything.
+    written = padding(kv_lengths=saturating_add(positions.max(-1, initial=-1), 1))
+    earlier = causal().with_positions(q=positions) & written
+    return FromAttentionMask(earlier, RealPrefix(jnp.asarray(real != 0)))
 
 
 def preprocess_causal_mask(
@@ -53,9 +56,22 @@ def preprocess_causal_mask(
 
 
 @pytree
-class FromAttentionMask(Mask):
+class FromAttentionMask(Both):
+    """Its slots are indices, whatever positions the keys have."""
+
+    def _term(self, frame: Frame) -> Term:
+        return super()._term(frame.by_index())
+
+    def _select(self, selection: Selection) -> Mask:
+        parts = self.left._select(selection) & self.right._select(selection)
+        return parts.with_positions(kv=selection.keys)
+
+
+@pytree
+class RealPrefix(Mask):
+    """Padding that is known only for the first keys."""
+
     real: Bool[Array, "batch n"]
-    slots: Int32[Array, "*batch T"]
 
     def _term(self, frame: Frame) -> Term:
         missing = frame.keys.count - self.real.shape[-1]
@@ -66,19 +82,14 @@ class FromAttentionMask(Mask):
             )
         real = jnp.pad(self.real, ((0, 0), (0, missing)), constant_values=True)
         kept = frame.per_token("attention_mask", real, frame.keys)
-        # Slots past the last query are hidden anyway. As padding, they may hold anything.
-        written = padding(kv_lengths=saturating_add(self.slots.max(-1, initial=-1), 1))
-        earlier = (causal().with_positions(q=self.slots) & written)._term(frame.by_index())
-        return all_of([earlier, frame.only(frame.keys, kept, padding=True)])
+        return frame.only(frame.keys, kept, padding=True)
 
     def _select(self, selection: Selection) -> Mask:
         real, keys = with_rank(self.real, selection.keys.ndim), jnp.maximum(selection.keys, 0)
-        real = jnp.take_along_axis(real, keys, -1, mode="fill", fill_value=True)
-        slots = selection.of_queries("cache_positions", self.slots)
-        return causal().with_positions(slots, selection.keys) & padding(real)
+        return padding(jnp.take_along_axis(real, keys, -1, mode="fill", fill_value=True))
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield len(self.real), 1
 
     def __repr__(self) -> str:
-        return call_repr("from_attention_mask", self.real, self.slots)
+        return call_repr("padding", self.real)

@@ -200,6 +200,18 @@ def real_rows(term: Term) -> Bool[Array, "#batch #heads rows"] | None:
     return None
 
 
+def is_regular(term: Term) -> bool:
+    """Whether the term is a conjunction of comparisons: no union, inverse or bits."""
+    return not any(isinstance(part, _Combination | Bits) for part in conjuncts(term))
+
+
+def only_spans(term: Term) -> bool:
+    """Whether the term is made of spans by intersections and unions alone."""
+    return (
+        all(map(only_spans, term.terms)) if isinstance(term, AllOf | AnyOf) else type(term) is Span
+    )
+
+
 def has_bits(term: Term) -> bool:
     return any(map(has_bits, term.terms)) if isinstance(term, _Combination) else type(term) is Bits
 

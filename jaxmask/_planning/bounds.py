@@ -39,10 +39,12 @@ Bounder: TypeAlias = Callable[[Int32[Array, ""], Int32[Array, "candidates"]], Bo
 RowFlags: TypeAlias = Bool[Array, "#batch #heads rows"]
 
 
-def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
+def bounder(term: Term, shape: TileShape, relevant: RowFlags, confined: bool = False) -> Bounder:
     """Summarises `term`, whose arrays fill whole tiles, in time and memory linear in their size.
 
-    `some` ignores the rows that are not `relevant`, because something else hides them.
+    `some` ignores the rows that are not `relevant`, because something else hides them. If the
+    term is `confined`, something else also hides all outside the `occurrences` of its `Equal`
+    conjuncts, and `every` ignores those pairs.
     """
     match term:
         case Span():
@@ -50,7 +52,7 @@ def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
         case Between():
             return _between(term, shape, relevant)
         case Equal():
-            return _equal(term, shape, relevant)
+            return _equal(term, shape, relevant, confined)
         case Present():
             flags = _tiled(term.flags, shape.columns) != 0
             some, every = flags.any(-1), flags.all(-1)
@@ -60,7 +62,10 @@ def bounder(term: Term, shape: TileShape, relevant: RowFlags) -> Bounder:
         case AllOf() | AnyOf():
             if isinstance(term, AllOf) and isinstance(span := term.terms[0], Span):
                 relevant &= span.live_rows()
-            parts = [bounder(part, shape, relevant) for part in term.terms]
+            parts = [
+                bounder(part, shape, relevant, confined and isinstance(term, AllOf))
+                for part in term.terms
+            ]
             join = Bounds.both if isinstance(term, AllOf) else Bounds.either
             return lambda *tiles: functools.reduce(join, (part(*tiles) for part in parts))
         case NoneOf():
@@ -124,37 +129,39 @@ def _between(term: Between, shape: TileShape, relevant: RowFlags) -> Bounder:
     return bound
 
 
-def _equal(term: Equal, shape: TileShape, relevant: RowFlags) -> Bounder:
+def _equal(term: Equal, shape: TileShape, relevant: RowFlags, confined: bool) -> Bounder:
     compare = _intervals(term.row_ids, term.row_ids, shape.rows, relevant)
     ids = _tiled(term.column_ids, shape.columns)
     least, greatest = ids.min(-1), ids.max(-1)
     # Shuffled ids make a tile's least and greatest say little, so also ask where each id occurs.
-    nearby = _span(*_occurrences(term.row_ids, term.column_ids), shape, relevant)
+    span, is_exact = occurrences(term)
+    nearby = _span(span.first, span.last, shape, relevant)
+    is_settled = _tiled((is_exact | ~relevant) & confined, shape.rows).all(-1)
 
     def bound(row: Array, columns: Array) -> Bounds:
         some, every = compare(row, least[..., columns], greatest[..., columns])
-        return Bounds(some & nearby(row, columns).some, every)
+        return Bounds(some & nearby(row, columns).some, every | is_settled[..., row, None])
 
     return bound
 
 
-def _occurrences(
-    row_ids: Int32[Array, "#batch #heads rows"], column_ids: Int32[Array, "#batch #heads columns"]
-) -> tuple[Int32[Array, "#batch #heads rows"], Int32[Array, "#batch #heads rows"]]:
-    """For each row, a first and a last column between which all columns of its id lie.
+def occurrences(term: Equal) -> tuple[Span, RowFlags]:
+    """For each row, a span that holds all columns of its id, and whether it holds no others.
 
-    A hash table is cheaper than a sort, and a collision only widens the range.
+    A hash table is cheaper than a sort, and a collision only widens the span.
     """
-    row_ids, column_ids = row_ids[:, 0], column_ids[:, 0]  # All heads share their ids.
+    row_ids, column_ids = term.row_ids[:, 0], term.column_ids[:, 0]  # All heads share their ids.
     batch, columns = column_ids.shape
     slots = 2 * columns + 1
     index = jnp.arange(columns, dtype=jnp.int32)
     # Only the two ends of a run of equal ids write, so that few writes contend for a slot.
-    inside = (column_ids == jnp.roll(column_ids, 1, -1)) & (index > 0)
-    inside &= (column_ids == jnp.roll(column_ids, -1, -1)) & (index < columns - 1)
-    slot = jnp.where(inside, slots, column_ids % slots)
+    starts = (column_ids != jnp.roll(column_ids, 1, -1)) | (index == 0)
+    ends = (column_ids != jnp.roll(column_ids, -1, -1)) | (index == columns - 1)
+    slot = jnp.where(starts | ends, column_ids % slots, slots)
+    marks = jnp.stack(jnp.broadcast_arrays(index, -index, jnp.where(starts, -index, columns)), -1)
     sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
-    table = jnp.full((batch, slots, 2), columns, jnp.int32)
-    table = table.at[sequence, slot].min(jnp.stack([index, -index], -1), mode="drop")
-    found = table[sequence, row_ids % slots]
-    return found[:, None, :, 0], -found[:, None, :, 1]
+    table = jnp.full((batch, slots, 3), columns, jnp.int32)
+    found = table.at[sequence, slot].min(marks, mode="drop")[sequence, row_ids % slots]
+    first, last, last_start = found[..., 0], -found[..., 1], -found[..., 2]
+    is_own_run = (first == last_start) & (column_ids[sequence, first] == row_ids)
+    return Span(first[:, None], last[:, None]), (is_own_run | (last < first))[:, None]

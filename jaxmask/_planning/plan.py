@@ -10,8 +10,8 @@ from jaxmask._device import default_device
 from jaxmask._masks.base import Mask, Reach
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
-from jaxmask._masks.terms import Term
-from jaxmask._planning.tile_shapes import TileShape, shapes_for
+from jaxmask._masks.terms import Span, Term, is_regular
+from jaxmask._planning.tile_shapes import LONG, Kind, TileShape, shapes_for
 from jaxmask._planning.walk import Walk, make_walk
 from jaxmask._pytree import pytree, static
 
@@ -25,6 +25,15 @@ class Visibility:
     walks: dict[TileShape, Walk]
     q_len: int = static()
     kv_len: int = static()
+
+    def kind(self, group: int, plain: bool) -> Kind:
+        """For a call with `group` query heads to a key head, and perhaps `plain` scores."""
+        span = self.by_query
+        is_long = (
+            isinstance(span, Span) and min(span.band[1] - span.band[0] + 1, self.kv_len) >= LONG
+        )
+        is_shared = all(x.shape[1] == 1 for x in jax.tree.leaves(self.by_query))
+        return Kind(group if is_shared else 1, is_long, plain and is_regular(self.by_query))
 
     def walk(self, shape: TileShape) -> Walk:
         if shape in self.walks:
@@ -95,7 +104,8 @@ def make_plan(mask: Mask, sizes: Sizes) -> Plan:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _plan_ahead(mask: Mask, sizes: Sizes, platform: str) -> Visibility:
-    # The head dim is not known yet, so every shape is planned; `jit` drops the unused ones.
+    # The heads are not known yet, so every shape is planned; `jit` drops the unused ones.
     visibility = bind(mask, *sizes)
-    shapes = shapes_for(platform, sizes.q_len, sizes.kv_len) if 0 not in sizes.shape else ()
+    kinds = [visibility.kind(n, plain=plain) for n in (1, 2, 3, 4) for plain in (True, False)]
+    shapes = shapes_for(platform, sizes.q_len, sizes.kv_len, kinds) if 0 not in sizes.shape else ()
     return replace(visibility, walks={shape: visibility.walk(shape) for shape in shapes})

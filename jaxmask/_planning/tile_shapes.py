@@ -1,5 +1,6 @@
 """The one table of tile shapes, each with its reason."""
 
+import math
 from typing import NamedTuple
 
 from jaxmask._arrays import round_up, tile_count
@@ -16,29 +17,57 @@ class TileShape(NamedTuple):
     heads: int | None = 1
 
 
-class HopperTiles(NamedTuple):
-    forward: TileShape
-    backward: TileShape
+class Kind(NamedTuple):
+    """What the choice of a forward tile knows of a call."""
+
+    group: int  # How many query heads share their keys and their mask.
+    is_long: bool  # Whether the mask is one span that may be `LONG`, so that edges hardly count.
+    is_light: bool  # Whether the mask and the options need few registers.
 
 
-# For dQ on its own: its 256 columns at most, the scores and their gradient take 192 registers.
-HOPPER_QUERY_GRADIENT = TileShape(128, 64)
+LONG = 4096
+WIDEST_HEAD = 256
 
 
-# By the larger of the two head dims. A warpgroup computes 64 rows in at most 240 registers.
-HOPPER = {
-    # Backward: dK and dV are small enough to leave room for the scores of 128 queries.
-    64: HopperTiles(TileShape(128, 128), TileShape(128, 128, by_key=True)),
-    # Backward: dK and dV take 128 registers, and the scores and their gradient 64.
-    128: HopperTiles(TileShape(128, 128), TileShape(128, 64, by_key=True)),
-    # Forward: two stages of 64 keys and values fill shared memory.
-    # Backward: dK and dV of 64 keys need the registers of both warpgroups.
-    256: HopperTiles(TileShape(128, 64), TileShape(64, 64, by_key=True)),
-}
+def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
+    """The tile for the larger head dim, and the number of heads that go through it side by side.
+
+    A consumer has 64 queries of one head. Given heads to share out rather than tokens, consumers
+    have the same edges, so fewer tiles are partial.
+    """
+    if dim > 128:  # Two stages of 64 keys and values fill shared memory.
+        consumers, keys = 2, 64
+    elif dim > 64 or not kind.is_light:  # The scores and the output need 240 registers.
+        consumers, keys = 2, 128
+    # At 64 dims the softmax takes longer than the products, and more consumers hide it.
+    elif kind.group % 4 == 0 and not kind.is_long:  # Small tiles fit edges best.
+        consumers, keys = 4, 64
+    elif kind.group % 3 == 0 or kind.is_long:
+        consumers, keys = 3, 128
+    else:  # Taller tiles would lose more at the edges than they gain.
+        consumers, keys = 2, 128
+    return _side_by_side(consumers, keys, kind)
 
 
-def hopper_tiles(dim: int, value_dim: int) -> HopperTiles:
-    return HOPPER[min(size for size in HOPPER if size >= max(dim, value_dim))]
+def backward_tile(dim: int) -> TileShape:
+    if dim > 128:  # dK and dV of 64 keys need the registers of both consumers.
+        return TileShape(64, 64, by_key=True)
+    # dK and dV, the scores and their gradient take 192 registers either way.
+    return TileShape(128, 64 if dim > 64 else 128, by_key=True)
+
+
+def scores_tile(dim: int) -> TileShape:
+    return TileShape(128, 64 if dim > 128 else 128)
+
+
+def query_gradient_tile(kind: Kind) -> tuple[TileShape, int]:
+    # dQ, the scores and their gradient take 192 registers at most. Wider tiles are no faster.
+    return _side_by_side(2, 64, kind)
+
+
+def _side_by_side(consumers: int, keys: int, kind: Kind) -> tuple[TileShape, int]:
+    heads = math.gcd(consumers, kind.group)
+    return TileShape(64 * consumers // heads, keys), heads
 
 
 # Up to this many queries, the forward pass is the decode kernel's.
@@ -61,7 +90,9 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
     return TileShape(even_share(q_len), round_up(even_share(kv_len), WORD), heads=None)
 
 
-def shapes_for(platform: str, q_len: int, kv_len: int) -> set[TileShape]:
+def shapes_for(platform: str, q_len: int, kv_len: int, kinds: list[Kind]) -> set[TileShape]:
     """Every shape that a backend on `platform` may ask for."""
-    kernels = {HOPPER_QUERY_GRADIENT, *(shape for tiles in HOPPER.values() for shape in tiles)}
+    kernels = {query_gradient_tile(kind)[0] for kind in kinds}
+    for dim in (64, 128, 256):
+        kernels |= {backward_tile(dim), *(forward_tile(dim, kind)[0] for kind in kinds)}
     return {blockwise_tile(platform, q_len, kv_len), *(kernels if platform == "gpu" else ())}

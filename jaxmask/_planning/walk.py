@@ -16,8 +16,8 @@ from jaxtyping import Array, Int32
 from jaxmask._arrays import Where, by_group, pad_axis, shared_index, tile_count
 from jaxmask._masks import bits
 from jaxmask._masks.frame import INT_MAX
-from jaxmask._masks.terms import AllOf, Span, Term, all_of, conjuncts, has_bits
-from jaxmask._planning.bounds import Bounder, bounder
+from jaxmask._masks.terms import AllOf, Equal, Span, Term, all_of, conjuncts, has_bits
+from jaxmask._planning.bounds import Bounder, bounder, occurrences
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._pytree import pytree, static
 from jaxmask.tiling import Layout
@@ -38,6 +38,13 @@ def column_tile(ticket: Array) -> Array:
 def must_check(ticket: Array, clause: int | None = None) -> Array:
     """Whether the ticket's tile needs a clause checked, or by default any."""
     return (ticket & (ALL_CLAUSES if clause is None else 1 << clause)) != 0
+
+
+def piece_of(steps: Array, piece: Array, pieces: Array) -> tuple[Array, Array]:
+    """Cuts a walk into even pieces. Gives one's first step, and its number of steps."""
+    each = lax.div(steps + pieces - 1, pieces)
+    first = jnp.minimum(piece * each, steps)
+    return first, jnp.minimum(each, steps - first)
 
 
 class Cursor(NamedTuple):
@@ -97,7 +104,7 @@ def make_walk(term: Term, rows: int, columns: int, shape: TileShape) -> Walk:
     assert isinstance(span, Span)
     if len(clauses) == 1:
         return Walk(clauses, *_runs_of_span(span, shape), shape)
-    bounders = [bounder(clause, shape, span.live_rows()) for clause in clauses]
+    bounders = [bounder(clause, shape, span.live_rows(), confined=True) for clause in clauses]
 
     # Only the tiles in the span's static band are candidates.
     lowest = int(min(max(span.band[0], -rows), columns))
@@ -128,7 +135,9 @@ def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Ter
     )
     is_real = jnp.arange(padded_rows, dtype=jnp.int32)[None, None] < rows
     last = jnp.where(is_real, jnp.int32(columns - 1), jnp.int32(-1))
-    clauses = conjuncts(all_of([Span(jnp.zeros_like(last), last), padded]))
+    # Ids that come in one run are a span, which is far cheaper to check.
+    ranges = (occurrences(part)[0] for part in conjuncts(padded) if isinstance(part, Equal))
+    clauses = conjuncts(all_of([Span(jnp.zeros_like(last), last), padded, *ranges]))
     if len(clauses) <= CLAUSE_BITS:
         return clauses
     return (*clauses[: CLAUSE_BITS - 1], AllOf(clauses[CLAUSE_BITS - 1 :]))

@@ -25,6 +25,11 @@ class Scoring:
     sinks: Float[Array, "#batch heads"] | None
     dropout: Dropout | None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a pair's weight needs nothing but its product and a few constants."""
+        return self.change is None and self.dropout is None
+
     def scale(self, rank: int) -> Array | float:
         """The scale, shaped to multiply an array of `rank` dims that leads with the batch."""
         if self.traced_scale is None:

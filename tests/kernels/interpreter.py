@@ -5,26 +5,30 @@ JAX's private modules.
 """
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
 from jax._src.pallas.mosaic_gpu import core, primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmask._backends.hopper import decode, fusing, work_order
+from jaxmask._backends.hopper import counter, decode, fusing, work_order
 
 _copy = plgpu.copy_smem_to_gmem
 _SHARED = shared_memory.get_memory_space_idx(core.MemorySpace.SMEM)
 
 
-def _copy_or_add(source, destination, reduction_op=None):
+def _copy_or_add(source, destination, predicate=True, reduction_op=None):
     if reduction_op is None:
         _copy(source, destination)
     else:
         assert reduction_op == "add"
-        _add(destination, source[...])
+        # The interpreter cannot reshape a reference.
+        value = dataclasses.replace(source, transforms=source.transforms[:-1])[...]
+        pl.when(predicate)(lambda: _add(destination, value.reshape(destination.shape)))
 
 
 def _add(destination, value):
@@ -35,9 +39,9 @@ def _store_accumulator(accumulator, value):
     jax.ref.set(accumulator, ..., value)
 
 
-def _take_number(counter, mailbox):
+def _count(counter, mailbox, amount=1, publish=False):
     number = counter[0]
-    counter[0] = number + 1
+    counter[0] = number + amount
     return number
 
 
@@ -66,7 +70,7 @@ def interpreted():
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _only_in_shared_memory("check_read"),
         _only_in_shared_memory("check_write"),
-        mock.patch.object(work_order, "take_number", _take_number),
+        mock.patch.object(counter, "add", _count),
         # It cannot reshape a reference.
         mock.patch.object(decode, "bundled", lambda tables: (tables, lambda same: same)),
         mock.patch.object(decode, "multiprocessors", lambda: 4),

@@ -25,12 +25,14 @@ LENGTHS = np.array([100, 2000])
 
 MAIN_CONFIGURATIONS = {
     "causal-64": (64, jm.causal, {}),
+    "causal-96": (96, jm.causal, {}),
     "causal-128": (128, jm.causal, {}),
     "causal-256": (256, jm.causal, {}),
     "documents-64": (64, lambda: jm.sliding_window(512) & jm.segments(IDS), {}),
     "documents-128": (128, lambda: jm.causal() & jm.segments(IDS, pad_id=0), {}),
     "padded-128": (128, lambda: jm.causal() & jm.padding(kv_lengths=LENGTHS), {}),
     "prefix-128": (128, lambda: jm.causal() | jm.prefix(LENGTHS), {}),
+    "first-keys-128": (128, lambda: jm.sliding_window(512) | (jm.causal() & jm.prefix(4)), {}),
     "function-128": (128, lambda: jm.from_fn(lambda b, h, p, r: (p - r) % 3 == h), {}),
     "alibi-128": (128, jm.causal, {"score_fn": jm.alibi(8)}),
     "reproducible-128": (128, jm.causal, {"reproducible": True}),
@@ -56,7 +58,7 @@ def test_no_spills_and_no_serialised_products(name):
 
     q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (8, 2))
     assembly = assemble(forward_and_backward, q, kv, kv, q, make_mask())
-    assert_fast(assembly, kernels=3 if options.get("reproducible") else 2)
+    assert_fast(assembly, kernels=3)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

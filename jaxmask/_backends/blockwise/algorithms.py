@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxmask._arrays import accumulator_dtype
 from jaxmask._backends.blockwise.tiles import (
+    Lazy,
     Tile,
     Tiled,
     Tiling,
@@ -20,9 +21,20 @@ from jaxmask._backends.blockwise.tiles import (
     take,
     visit,
 )
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Scores, Value, without_padding
+from jaxmask._backends.interface import (
+    Key,
+    Output,
+    PerQuery,
+    Query,
+    Scores,
+    Value,
+    real_tokens,
+    without_padding,
+    without_padding_tokens,
+)
 from jaxmask._backends.passes import ArrayGradients, Gradients, Upstream
 from jaxmask._planning.plan import Visibility
+from jaxmask._planning.tile_shapes import MOST_DECODED_QUERIES
 from jaxmask._planning.walk import Walk
 from jaxmask._scores.scoring import Scoring
 
@@ -32,14 +44,20 @@ def forward(
 ) -> tuple[Output, PerQuery, PerQuery]:
     tiling = Tiling.of(platform, key, visibility)
     # Padding in queries and keys only reaches scores here, and the mask replaces those.
-    value = without_padding(value, visibility.by_key)
-    tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
-    _, results = by_sequence(_forward, tiling.walk, scoring.map_pairs(tiling.pairs), (), *tiled)
+    if visibility.q_len <= MOST_DECODED_QUERIES:  # Cutting up a whole cache would cost far more.
+        real = real_tokens(visibility.by_key, tiling.kv_heads)
+        columns = tiling.lazy_columns(key, None), tiling.lazy_columns(value, real)
+    else:
+        columns = tiling.columns(key), tiling.columns(without_padding(value, visibility.by_key))
+    scoring = scoring.map_pairs(tiling.pairs)
+    _, results = by_sequence(_forward, tiling.walk, scoring, (), tiling.rows(query), *columns)
     out, peak, rest = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
     return out.astype(query.dtype), peak[..., 0], rest[..., 0]
 
 
-def _forward(walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled, v: Tiled) -> Any:
+def _forward(
+    walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled | Lazy, v: Tiled | Lazy
+) -> Any:
     dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
 
     def row_tile(row: Array) -> tuple[Array, ...]:
@@ -78,6 +96,7 @@ def backward(
 ) -> Gradients:
     tiling = Tiling.of(platform, key, visibility)
     rows, columns = tiling.walk.shape[:2]
+    query, key, value = without_padding_tokens(query, key, value, visibility)
     tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
     d_out = tiling.rows(upstream.d_out)
     lse, delta = (tiling.rows(x[..., None], x.dtype) for x in (upstream.lse, upstream.delta))

@@ -18,10 +18,18 @@ from jaxmask._masks.terms import AllOf
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import blockwise_tile
 from jaxmask._planning.walk import Cursor, Walk, column_tile, must_check
+from jaxmask._pytree import pytree, static
 from jaxmask._scores.scoring import Scoring
 
 _State = TypeVar("_State")
 Tiled: TypeAlias = Float[Array, "batch tiles kv_heads rows dim"]
+
+
+@pytree
+class Lazy:
+    sequences: Int32[Array, "batch"]
+    cut: Callable[[Array, Array], Array] = static()
+    shape: tuple[int, ...] = static()
 
 
 class Tiling(NamedTuple):
@@ -44,6 +52,21 @@ class Tiling(NamedTuple):
     def columns(self, x: Float[Array, "batch S kv_heads dim"]) -> Tiled:
         return self._cut(x.astype(self.operand_dtype), self.walk.shape.columns)
 
+    def lazy_columns(self, x: Float[Array, "batch S kv_heads dim"], real: Array | None) -> "Lazy":
+        """`columns`, but each tile is cut when it is taken. It zeroes the tokens not `real`."""
+        width = self.walk.shape.columns
+
+        def cut(sequences: Array, index: Array) -> Array:
+            tokens = jnp.minimum(index * width + jnp.arange(width, dtype=jnp.int32), x.shape[1] - 1)
+            own = sequences[:, None], tokens
+            tile = x[own]
+            if real is not None:
+                kept = real[shared_index(real, own[:1])[0], :, tokens[None]]
+                tile = jnp.where(kept[..., None], tile, 0)
+            return self.columns(tile)[:, 0]
+
+        return Lazy(jnp.arange(len(x), dtype=jnp.int32), cut, x.shape)
+
     def pairs(self, x: Array) -> Array:
         return pad_pairs(x, self.walk.shape.rows, self.walk.shape.columns)
 
@@ -61,7 +84,9 @@ def join(x: Tiled, tile: int, tokens: int) -> Float[Array, "batch tokens heads d
     return x.reshape(batch, tiles * tile, -1, dim)[:, :tokens]
 
 
-def take(x: Tiled, index: Array) -> Float[Array, "batch kv_heads rows dim"]:
+def take(x: Tiled | Lazy, index: Array) -> Float[Array, "batch kv_heads rows dim"]:
+    if isinstance(x, Lazy):
+        return x.cut(x.sequences, index)
     return lax.dynamic_index_in_dim(x, index, 1, keepdims=False, allow_negative_indices=False)
 
 
@@ -128,7 +153,7 @@ def visit(walk: Walk, row: Array, step: Callable[[Tile, _State], _State], state:
 
 
 def by_sequence(
-    run: Callable[..., tuple[Any, Any]], walk: Walk, scoring: Scoring, totals: Any, *tiled: Tiled
+    run: Callable[..., tuple[Any, Any]], walk: Walk, scoring: Scoring, totals: Any, *tiled: Any
 ) -> tuple[Any, Any]:
     """Runs the batch at once if it shares its walk, and otherwise each sequence on its own.
 

@@ -1,22 +1,26 @@
 """The backward pass: lays out the operands, and runs one kernel or two.
 
 The kernel over keys can give every gradient in one pass, but its blocks add into dQ in no fixed
-order. A kernel over queries takes dQ over if that order must not matter, or if an operand's
-gradient is a sum along the keys. It repeats two of the five products.
+order. A kernel over queries takes dQ over if that order must not matter, if an operand's gradient
+is a sum along the keys, or if the heads are wide. It repeats two of the five products.
 """
 
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxmask._arrays import pad_axis, round_up
+from jaxmask._backends.hopper.fragments import ROWS
 from jaxmask._backends.hopper.key_gradients import key_gradients
-from jaxmask._backends.hopper.launch import CONSUMERS, tileable
+from jaxmask._backends.hopper.launch import padded_dim, tileable
 from jaxmask._backends.hopper.query_gradients import query_gradients
 from jaxmask._backends.hopper.scorer import LOG2_E, exponent_factor
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients
-from jaxmask._backends.interface import Key, Query, Value
+from jaxmask._backends.hopper.wide_key_gradients import wide_key_gradients
+from jaxmask._backends.interface import Key, Query, Value, without_padding_tokens
 from jaxmask._backends.passes import Gradients, Upstream
 from jaxmask._planning.plan import Visibility
-from jaxmask._planning.tile_shapes import HOPPER_QUERY_GRADIENT, hopper_tiles
+from jaxmask._planning.tile_shapes import backward_tile, query_gradient_tile
 from jaxmask._scores.scoring import Scoring
 
 _LONGEST_TILE = 128
@@ -33,35 +37,41 @@ def backward(
     reproducible: bool,
 ) -> Gradients:
     (batch, q_len, heads, _), kv_len = query.shape, key.shape[1]
-    dim, value_dim = round_up(key.shape[3], 64), round_up(value.shape[3], 64)
-    by_key = hopper_tiles(dim, value_dim).backward
-    if by_key.columns == 64:  # The consumers split dQ by columns, and need 64 each.
-        dim = max(dim, CONSUMERS * 64)
-
-    def per_query(x: Array) -> Array:
-        return pad_axis(x.swapaxes(1, 2), 2, round_up(q_len, _LONGEST_TILE))
-
-    inputs = BackwardInputs(
-        q=tileable(query, _LONGEST_TILE, dim),
-        k=tileable(key, _LONGEST_TILE, dim),
-        v=tileable(value, _LONGEST_TILE, value_dim),
-        d_out=tileable(upstream.d_out, _LONGEST_TILE, value_dim),
-        lse=per_query(upstream.lse * (LOG2_E / exponent_factor(scoring))),
-        delta=per_query(upstream.delta),
-    )
+    dim, value_dim = padded_dim(key), padded_dim(value)
+    by_key = backward_tile(max(dim, value_dim))
     wanted = {place: like for place, like in enumerate(upstream.wanted) if like is not None}
     along_keys = {n: x for n, x in wanted.items() if x.shape[2] > 1 and x.shape[3] == 1}
     others = {n: x for n, x in wanted.items() if n not in along_keys}
 
+    def tiled(*operands: Array) -> list[Array]:
+        return [tileable(x, _LONGEST_TILE, padded_dim(x)) for x in operands]
+
+    def by_head(x: Array) -> Array:
+        return pad_axis(x.swapaxes(1, 2), 2, round_up(q_len, _LONGEST_TILE))
+
+    lse = by_head(upstream.lse * (LOG2_E / exponent_factor(scoring)))
+    # Fused into the stack, XLA's sum for delta takes seven times as long.
+    per_query = jnp.stack([lse, lax.optimization_barrier(by_head(-upstream.delta))], 2)
+    inputs = BackwardInputs(*tiled(query, key, value, upstream.d_out), per_query)
+    # For the kernels that do not clear padding themselves.
+    cleared = BackwardInputs(
+        *tiled(*without_padding_tokens(query, key, value, visibility)), *inputs[3:]
+    )
+
     operands = OperandGradients.of(others, (batch, heads, kv_len, q_len), by_key, reproducible)
-    one_pass = not (reproducible or along_keys)
-    dq, dk, dv = key_gradients(inputs, visibility.walk(by_key), scoring, operands, with_dq=one_pass)
+    if by_key.rows == ROWS:
+        dq, dk, dv = None, *wide_key_gradients(cleared, visibility.walk(by_key), scoring, operands)
+    else:
+        with_dq = not (reproducible or along_keys)
+        dq, dk, dv = key_gradients(inputs, visibility, by_key, scoring, operands, with_dq=with_dq)
     d_operands = operands.collect()
     if dq is None:
-        by_query = HOPPER_QUERY_GRADIENT
+        by_query, together = query_gradient_tile(
+            visibility.kind(heads // key.shape[2], scoring.is_plain)
+        )
         sizes = batch, heads, q_len, kv_len
         operands = OperandGradients.of(along_keys, sizes, by_query, reproducible)
-        dq = query_gradients(inputs, visibility.walk(by_query), scoring, operands)
+        dq = query_gradients(cleared, visibility.walk(by_query), together, scoring, operands)
         d_operands |= operands.collect()
 
     dq, dk, dv = (d[*map(slice, x.shape)] for d, x in ((dq, query), (dk, key), (dv, value)))

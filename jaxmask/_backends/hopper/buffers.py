@@ -9,18 +9,27 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxmask._backends.hopper.fragments import Ref
+from jaxmask._backends.hopper.fragments import ROWS, Ref
 from jaxmask._pytree import pytree
 
 Step: TypeAlias = Array | int
 
 
-def matrices(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
-    """Shared memory in the tiled, swizzled layout that the tensor cores read."""
-    swizzle = math.gcd(swizzle, shape[-1] * jnp.dtype(dtype).itemsize)
+def matrices(shape: tuple[int, ...], dtype: DTypeLike, like: int | None = None) -> Any:
+    """Shared memory in the tiled, swizzled layout that the tensor cores read.
+
+    A product's two factors need one swizzle: `like` is the number of columns of the other.
+    """
+    swizzle = math.gcd(128, (like or shape[-1]) * jnp.dtype(dtype).itemsize)
     tile = 8, swizzle // jnp.dtype(dtype).itemsize
     transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def staging_for(x: Float[Array, "... dim"], consumers: int, most: int) -> Any:
+    """For each consumer, room for whole rows like `x`'s, or for even pieces of `most` columns."""
+    dim = x.shape[-1]
+    return matrices((consumers, ROWS, dim if dim <= most else math.gcd(dim, most)), x.dtype)
 
 
 @pytree
@@ -36,9 +45,9 @@ class Ring:
     freed: Ref
 
     @classmethod
-    def of(cls, *buffers: Any, readers: int) -> "Ring":
+    def of(cls, *buffers: Any, readers: int, more_writers: int = 0) -> "Ring":
         slots = buffers[0].shape[0]
-        filled = plgpu.Barrier(num_arrivals=len(buffers), num_barriers=slots)
+        filled = plgpu.Barrier(num_arrivals=len(buffers) + more_writers, num_barriers=slots)
         return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
 
     @property
@@ -51,15 +60,29 @@ class Ring:
     def claim(self, step: Step) -> None:
         plgpu.barrier_wait(self.freed.at[self.slot(step)])
 
-    def fill(self, step: Step, *sources: Ref) -> None:
+    def fill(self, step: Step, *sources: Ref, part: int | None = None) -> None:
+        """With `more_writers`, each fills one part of a slot."""
         slot = self.slot(step)
         for source, buffer in zip(sources, self.buffers, strict=True):
-            plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
+            destination = buffer.at[slot] if part is None else buffer.at[slot, part]
+            plgpu.copy_gmem_to_smem(source, destination, self.filled.at[slot])
 
     def skip(self, step: Step) -> None:
         """Hands a claimed slot to the readers without filling it."""
         for _ in self.buffers:
-            plgpu.barrier_arrive(self.filled.at[self.slot(step)])
+            self.contribute(step)
+
+    def contribute(self, step: Step) -> None:
+        """Counts as one of the writers that the slot's readers wait for."""
+        plgpu.barrier_arrive(self.filled.at[self.slot(step)])
+
+    def store(self, step: Step, result: Array) -> None:
+        """Claims a slot, and fills it from registers."""
+        self.claim(step)
+        (buffer,) = self.contents(step)
+        buffer[...] = result.astype(buffer.dtype)
+        plgpu.commit_smem()
+        self.skip(step)
 
     def wait(self, step: Step) -> tuple[Ref, ...]:
         plgpu.barrier_wait(self.filled.at[self.slot(step)])
@@ -74,6 +97,12 @@ class Ring:
     def release_all(self) -> None:
         for slot in range(self.slots):
             plgpu.barrier_arrive(self.freed.at[slot])
+
+
+def meet(barrier: Ref) -> None:
+    """Waits for the other consumers."""
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
 
 
 def send(

@@ -5,7 +5,6 @@ once. The live tiles are split over thread blocks, and in each block dealt to th
 a second kernel merges the partial results.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -18,25 +17,26 @@ from jaxtyping import Array
 
 from jaxmask._arrays import pad_axis, round_up, tile_count
 from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
-from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, by_row, transposed
+from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, by_row, product, transposed
 from jaxmask._backends.hopper.head_packing import HeadPacking
 from jaxmask._backends.hopper.key_stream import stream_keys
 from jaxmask._backends.hopper.launch import CONSUMERS, bundled, launch, specialise, tileable
 from jaxmask._backends.hopper.merge import THREADS, merge
+from jaxmask._backends.hopper.padding import clear
 from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.softmax import OnlineSoftmax
-from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_rows
+from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out
 from jaxmask._backends.hopper.work_order import Item
 from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value, real_tokens
 from jaxmask._device import multiprocessors
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import decode_tile
-from jaxmask._planning.walk import Walk, column_tile, must_check
+from jaxmask._planning.walk import Walk, column_tile, must_check, piece_of
 from jaxmask._scores.scoring import Scoring
 from jaxmask.tiling import Traversal
 
 _RING_BYTES = 128 << 10
-_WAVES = 4
+_WAVES = 16
 _LEAST_STEPS = 4
 
 
@@ -92,7 +92,7 @@ def forward(
         kernel = _Kernel(item, packing.group, row_tile * ROWS, split, *unbundle(bundle), *refs)
         specialise(kernel.produce, kernel.consume)
 
-    run = launch(body, "jaxmask_decode", blocks=len(order), outputs=outputs, scratch=scratch)
+    run = launch(body, "jaxmask_decode", len(order), outputs, scratch)
     out, lse = run(bundle, q, k, v, laid_out(packing.scoring(scoring), walk.shape))
     out, peak, rest = merge(out, lse, scoring.sinks, packing, dtype)
     return out[..., : value.shape[3]], peak, rest
@@ -149,8 +149,9 @@ class _Kernel(NamedTuple):
         softmax, out = pl.run_scoped(accumulate, accumulator(self.v.shape[3]))
         own = *self.item.where, self.split * CONSUMERS + consumer
         destination = self.out.at[*own, self._stored_rows()]
-        send(softmax.normalise(out), scratch.staging.at[consumer], destination)
-        for part, values in enumerate(softmax.lse_parts(scorer)):
+        out, lse_parts = softmax.finish(out, scorer)
+        send(out, scratch.staging.at[consumer], destination)
+        for part, values in enumerate(lse_parts):
             self.lse[part, *own, pl.ds(self.first_row, ROWS)] = values
         finish_sending()
 
@@ -158,42 +159,28 @@ class _Kernel(NamedTuple):
         queries, _, keys, tickets, values, _ = self.scratch
         width = self.walk.shape.columns
 
-        def multiply(products: Ref) -> Array:
-            plgpu.wgmma(products, queries, transposed(*keys.wait(step)))
-            return products[...]
-
-        products, ticket = pl.run_scoped(multiply, accumulator(width)), tickets[keys.slot(step)]
+        products, ticket = product(queries, transposed(*keys.wait(step))), tickets[keys.slot(step)]
         keys.release(step)
         first_key = column_tile(ticket) * width
         tile = Tile(self.item.where, self.first_row, first_key, width, rows_per_query=self.group)
         scores = TileMask(self.walk, tile, ticket).apply(scorer.scores(products, tile))
-        softmax, weights, fade = softmax.add(scores, scorer)
+        softmax, fade = softmax.rise(scores, scorer)
+        softmax, weights = softmax.add(scores, scorer)
         so_far = out[...]
         out[...] = so_far * by_row(fade, so_far)
 
         (v,) = values.wait(step)
         if self.real is not None:
-            pl.when(must_check(ticket))(functools.partial(self._clear_padding, v, first_key))
+            own = self.real, self.item.where, column_tile(ticket), v
+            pl.when(must_check(ticket))(lambda: clear(*own))
         plgpu.wgmma(out, scorer.dropper(tile)(weights).astype(v.dtype), v)
         plgpu.wgmma_wait(0)
         values.release(step)
         return softmax
 
-    def _clear_padding(self, values: Ref, first_key: Array) -> None:
-        """A weight of zero would not silence a NaN."""
-        for start in range(0, values.shape[0], ROWS):
-            real = load_rows(self.real, self.item.where, first_key + start)
-            part = values.at[pl.ds(start, ROWS)]
-            part[...] = jnp.where(by_row(real, part) != 0, part[...], 0)
-        plgpu.commit_smem()
-
     def _own_steps(self) -> tuple[Array, Array]:
-        """This block's first step in the walk, and its number of steps."""
-        steps = self.walk.steps(self.item.where, self.item.tile)
-        splits = self.out.shape[2] // CONSUMERS
-        each = lax.div(steps + (splits - 1), jnp.int32(splits))
-        first = jnp.minimum(self.split * each, steps)
-        return first, jnp.minimum(each, steps - first)
+        splits = jnp.int32(self.out.shape[2] // CONSUMERS)
+        return piece_of(self.walk.steps(self.item.where, self.item.tile), self.split, splits)
 
     def _stored_rows(self) -> Any:
         """The other rows of the product hold garbage, which reaches no other row."""

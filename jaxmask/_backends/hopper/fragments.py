@@ -1,21 +1,42 @@
 """Arrays in a warpgroup's registers, laid out as the tensor cores want them."""
 
+import functools
+import operator
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Shaped
 
 Ref: TypeAlias = Any  # A reference to global or shared memory, an accumulator or a barrier.
 
 ROWS = 64  # A warpgroup multiplies this many rows at once.
+LANES = 8  # Of every 8 columns in a row, each of four threads holds two neighbours.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 
 
 def accumulator(columns: int) -> Any:
     return plgpu.ACC((ROWS, columns), jnp.float32)
+
+
+def product(left: Ref, right: Ref) -> Array:
+    """Multiplies, and waits for the result."""
+
+    def multiply(result: Ref) -> Array:
+        plgpu.wgmma(result, left, right)
+        return result[...]
+
+    return pl.run_scoped(multiply, accumulator(right.shape[1]))
+
+
+def lane_sums(x: Shaped[Array, "rows columns"]) -> Shaped[Array, "rows lanes"]:
+    """Sums each row as far as threads can without exchanging anything."""
+    return functools.reduce(
+        operator.add, (x[:, n : n + LANES] for n in range(0, x.shape[1], LANES))
+    )
 
 
 def matrix_of(value: float, columns: int) -> Array:
@@ -43,8 +64,8 @@ def transposed(matrix: Ref) -> Ref:
 
 
 def opaque_zero(step: Array) -> Array:
-    """A zero that the compiler cannot see through, to index an operand that a loop reuses.
+    """A zero that the compiler cannot see through, made from a number below 2**30.
 
-    Otherwise it hoists the operand's descriptors into registers, and spills.
+    Index an operand that a loop reuses with it, or its descriptors are hoisted, and spill.
     """
     return step >> 30

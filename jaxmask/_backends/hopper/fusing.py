@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._backends.hopper.fragments import MATRIX, ROWS
+from jaxmask._backends.hopper.fragments import MATRIX, ROWS, matrix_of
 from jaxmask._program import Program, Step, from_jaxpr
 from jaxmask._scores.change import cut
 
@@ -42,12 +42,11 @@ _INACCURATE = {"sin", "cos", "tan"}
 
 
 def on_tile(function: Callable[..., Any], *arrays: Array) -> Any:
-    """Applies `function` to each pair of tiles that have one shape."""
+    """Applies `function` to each pair of tiles that have one shape. Constants stay scalars."""
     scalars = (jax.ShapeDtypeStruct((), x.dtype) for x in arrays)
     with jax.disable_jit():
         closed, like = jax.make_jaxpr(function, return_shape=True)(*scalars)
-    results = (jnp.broadcast_to(x, arrays[0].shape) for x in _replay(closed, *arrays))
-    return jax.tree.unflatten(jax.tree.structure(like), list(results))
+    return jax.tree.unflatten(jax.tree.structure(like), _replay(closed, *arrays))
 
 
 def _replay(closed: Any, *args: Any) -> Sequence[Array]:
@@ -106,7 +105,7 @@ def why_not_fusible(score_fn: Program) -> str | None:
     def body(*refs: Any) -> None:
         args = (plgpu.load(ref, layout=MATRIX, optimized=False) for ref in refs[:-1])
         value, slopes = on_tile(functools.partial(with_slopes, of_pair, floats), *args)
-        refs[-1][...] = plgpu.layout_cast(sum(slopes, value), MATRIX)
+        refs[-1][...] = plgpu.layout_cast(sum(slopes, value + matrix_of(0, 8)), MATRIX)
 
     def tile(dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((ROWS, 8), jnp.int32 if dtype == jnp.bool_ else dtype)

@@ -1,14 +1,11 @@
 """The backward kernel over keys: five products a tile give dK, dV and dQ.
 
-A thread block owns one tile of keys, and walks the queries of every head that uses them. dK and
-dV stay in registers; the copy engine adds each step's dQ into a float32 buffer. Scores are
-transposed here: rows are keys.
+Each consumer has 64 of the block's keys, and their dK and dV in registers. For dQ they swap their
+score gradients through shared memory, and the copy engine adds the result into a float32 buffer.
 """
 
 import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,267 +14,241 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
+from jaxmask._backends.hopper import query_sums
+from jaxmask._backends.hopper.buffers import finish_sending, matrices, meet
 from jaxmask._backends.hopper.fragments import (
+    LANES,
     ROWS,
     Ref,
     accumulator,
     load_per_column,
     opaque_zero,
+    product,
     transposed,
 )
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise
+from jaxmask._backends.hopper.long_walks import LongWalks
+from jaxmask._backends.hopper.padding import Padding, clearing
+from jaxmask._backends.hopper.query_stream import QueryRings, QueryStream, Ticket
+from jaxmask._backends.hopper.query_sums import QuerySums
 from jaxmask._backends.hopper.scorer import Scorer
-from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out
+from jaxmask._backends.hopper.tile import TileMask, laid_out
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients, TileGradient
-from jaxmask._backends.hopper.work_order import Item, WorkOrder
+from jaxmask._backends.hopper.work_order import WorkOrder
+from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import TileShape
-from jaxmask._planning.walk import Cursor, Walk, column_tile
+from jaxmask._planning.walk import Walk, column_tile
 from jaxmask._scores.scoring import Scoring
 
-_STAGES = 2
+_DQ_COLUMNS = 64  # A consumer's part of a step's dQ is 64 queries by this.
 
 
 class _Scratch(NamedTuple):
-    own: Ring  # One slot, for the block's keys and values.
-    queries: Ring  # With their lse.
-    d_outs: Ring  # With their delta.
-    tickets: Ref  # The ticket and the query head of each slot of `queries`.
-    # The consumers swap halves through these. A slot is free once the ring's slot is refilled.
-    d_scores: Ref  # In step with `queries`.
-    weights: Ref | None  # In step with `d_outs`; only if the consumers share their keys.
-    swapped: Ref
+    rings: QueryRings
+    d_scores: Ref  # Those of even steps, and of odd ones.
+    meeting: Ref
     staging: Ref
-
-
-class _Share(NamedTuple):
-    """The part of each product that one consumer computes, as slices of the tile."""
-
-    keys: Any  # The scores' rows, and so dK's and dV's.
-    queries: Any  # The scores' columns.
-    dims: Any  # dK's columns.
-    value_dims: Any  # dV's columns.
-    dq_queries: Any
-    dq_dims: Any
-
-    @classmethod
-    def of(cls, consumer: Array | int, shape: TileShape, dim: int, value_dim: int) -> "_Share":
-        def part(size: int, split: bool) -> Any:
-            half = size // CONSUMERS
-            return pl.ds(consumer * half, half) if split else pl.ds(0, size)
-
-        wide, many_queries = _shares_keys(shape), shape.columns > ROWS
-        return cls(
-            keys=part(shape.rows, not wide),
-            queries=part(shape.columns, wide),
-            dims=part(dim, wide),
-            value_dims=part(value_dim, wide),
-            dq_queries=part(shape.columns, many_queries),
-            dq_dims=part(dim, not many_queries),
-        )
-
-
-def _shares_keys(shape: TileShape) -> bool:
-    """With wide heads both consumers have the same keys, and half of dK's and dV's columns."""
-    return shape.rows == ROWS
+    mailbox: Ref
 
 
 def key_gradients(
     inputs: BackwardInputs,
-    walk: Walk,
+    visibility: Visibility,
+    shape: TileShape,
     scoring: Scoring,
     operands: OperandGradients,
     *,
     with_dq: bool,
 ) -> tuple[Array | None, Array, Array]:
-    q, k, v = inputs[:3]
-    order = WorkOrder(len(k), k.shape[2], k.shape[2], walk.row_tiles, last_tile_first=False)
-    dq = jax.new_ref(jnp.zeros((*inputs.lse.shape, q.shape[3]), jnp.float32)) if with_dq else None
+    (q, k, v), walk, (keys, queries) = inputs[:3], visibility.walk(shape), shape[:2]
+    (batch, _, heads, dim), kv_heads = q.shape, k.shape[2]
+    order = WorkOrder(batch, kv_heads, kv_heads, walk.row_tiles, last_tile_first=False)
+    sums = QuerySums.of(q, queries) if with_dq else None
+    long_walks = LongWalks.of(order, walk, inputs) if with_dq else None
 
-    def body(*refs: Any) -> None:
-        kernel = _Kernel(order.item(lax.axis_index("block")), dq, operands, *refs)
-        specialise(kernel.produce, kernel.consume)
+    def body(inputs: BackwardInputs, walk: Walk, table: Ref | None, *refs: Any) -> None:
+        *refs_before, tiles, scratch = refs
+        index, piece, totals = lax.axis_index("block"), None, None
+        if long_walks is not None:
+            index, piece, totals = long_walks.job(table, index)
 
-    outputs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v))
-    scratch = _scratch(walk.shape, k.shape[3], v.shape[3], k.dtype)
-    run = launch(body, "jaxmask_key_gradients", blocks=order.size, outputs=outputs, scratch=scratch)
-    dk, dv = run(inputs, walk, laid_out(scoring, walk.shape))
-    if dq is None:
-        return None, dk, dv
-    return (jax.freeze(dq) * scoring.scale(4)).astype(q.dtype).swapaxes(1, 2), dk, dv
+        @pl.when(long_walks is None or index >= 0)
+        def _() -> None:
+            stream = QueryStream(order.item(index), inputs, walk, scratch.rings, piece)
+            dq = sums and sums._replace(tiles=tiles)
+            kernel = _Kernel(stream, scratch, dq, totals, operands, *refs_before)
+            specialise(kernel.produce, kernel.consume)
 
-
-def _scratch(shape: TileShape, dim: int, value_dim: int, dtype: Any) -> _Scratch:
-    keys, queries = shape[:2]
-    wide = _shares_keys(shape)
-    # A slice must hold whole swizzle groups, and wide heads split 64 queries in two.
-    operands = functools.partial(matrices, dtype=dtype, swizzle=64 if wide else 128)
-    d_out_stages = 1 if dim + value_dim > 384 else _STAGES  # Shared memory holds no more.
-
-    def ring(stages: int, width: int) -> Ring:
-        per_query = plgpu.SMEM((stages, queries), jnp.float32)
-        return Ring.of(operands((stages, queries, width)), per_query, readers=CONSUMERS)
-
-    dq_width = math.gcd(64, _Share.of(0, shape, dim, value_dim).dq_dims.size)
-    return _Scratch(
-        own=Ring.of(operands((1, keys, dim)), operands((1, keys, value_dim)), readers=CONSUMERS),
-        queries=ring(_STAGES, dim),
-        d_outs=ring(d_out_stages, value_dim),
-        tickets=plgpu.SMEM((_STAGES, 2), jnp.int32),
-        d_scores=operands((_STAGES, keys, queries)),
-        weights=operands((d_out_stages, keys, queries)) if wide else None,
-        swapped=plgpu.Barrier(num_arrivals=CONSUMERS),
-        staging=matrices((CONSUMERS, ROWS, dq_width), jnp.float32),
+    scratch = _Scratch(
+        rings=QueryRings.of(inputs, shape, contributors=CONSUMERS),
+        d_scores=matrices((2, keys, queries), k.dtype, like=dim),
+        meeting=plgpu.Barrier(num_arrivals=CONSUMERS),
+        staging=query_sums.staging(CONSUMERS, _DQ_COLUMNS),
+        mailbox=plgpu.SMEM((1,), jnp.int32),
     )
+    outputs = *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)), sums and sums.tiles
+    blocks = order.size if long_walks is None else long_walks.blocks
+    dk, dv, tiles = launch(body, "jaxmask_key_gradients", blocks, outputs, scratch)(
+        inputs,
+        walk,
+        long_walks and long_walks.table,
+        Padding.of(visibility.by_query, heads, queries),
+        Padding.of(visibility.by_key, kv_heads, keys),
+        laid_out(scoring, shape),
+    )
+    if long_walks is not None:
+        dk, dv = long_walks.fill_in(dk, dv)
+    scale = jnp.atleast_1d(jnp.float32(scoring.scale(1)))
+    return None if sums is None else sums._replace(tiles=tiles).rounded(scale, q), dk, dv
 
 
 class _Kernel(NamedTuple):
-    item: Item  # Its head is a key head.
-    dq: Ref | None
+    stream: QueryStream
+    scratch: _Scratch
+    dq: QuerySums | None
+    totals: tuple[Ref, Ref] | None  # Where a piece of a walk adds its dK and dV.
     operands: OperandGradients
-    inputs: BackwardInputs
-    walk: Walk
+    query_padding: Padding | None
+    key_padding: Padding | None
     scoring: Scoring
     dk: Ref
     dv: Ref
-    scratch: _Scratch
-
-    def _over_heads(self, body: Callable[[Array, Array, Array], None]) -> Array:
-        """Calls `body(head, first_step, end)` for each query head. Gives the number of steps."""
-        group = self.inputs.q.shape[2] // self.inputs.k.shape[2]
-
-        def one(member: Array, first_step: Array) -> Array:
-            head = self.item.head * group + member
-            end = first_step + self.walk.steps((self.item.sequence, head), self.item.tile)
-            body(head, first_step, end)
-            return end
-
-        return lax.fori_loop(jnp.int32(0), jnp.int32(group), one, jnp.int32(0))
 
     def produce(self) -> None:
-        (sequence, _, tile), inputs, scratch = self.item, self.inputs, self.scratch
-        own, width = self.item.tokens(self.walk.shape.rows), self.walk.shape.columns
-
-        def load(head: Array, step: Array, cursor: Cursor) -> Cursor:
-            rows = pl.ds(column_tile(cursor.ticket) * width, width)
-            following = self.walk.advance((sequence, head), tile, cursor)
-            scratch.queries.claim(step)
-            scratch.tickets[scratch.queries.slot(step), 0] = cursor.ticket
-            scratch.tickets[scratch.queries.slot(step), 1] = head
-            tokens, per_query = (sequence, rows, head), (sequence, head, rows)
-            scratch.queries.fill(step, inputs.q.at[tokens], inputs.lse.at[per_query])
-            scratch.d_outs.claim(step)
-            scratch.d_outs.fill(step, inputs.d_out.at[tokens], inputs.delta.at[per_query])
-            return following
-
-        def load_head(head: Array, first_step: Array, end: Array) -> None:
-            start = self.walk.start((sequence, head), tile)
-            lax.fori_loop(first_step, end, functools.partial(load, head), start)
-
-        scratch.own.fill(0, inputs.k.at[own], inputs.v.at[own])
-        self._over_heads(load_head)
+        if self.dq is None:
+            self.stream.produce()
+        else:
+            self.stream.produce(functools.partial(self.dq.prepare, self.scratch.mailbox))
 
     def consume(self, consumer: Array) -> None:
-        scratch, share = self.scratch, self._share(consumer)
-        scratch.queries.release_all()
-        scratch.d_outs.release_all()
-        scorer, steps = Scorer(self.scoring, self.item.sequence), self._over_heads(lambda *_: None)
+        stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
+        rings.queries.release_all()
+        scorer, steps = Scorer(self.scoring, stream.item.sequence), stream.steps()
+        clear = clearing(self.key_padding, stream.item.where, stream.item.tile, consumer, meeting)
+        clear(*rings.own.wait(0))
 
-        def accumulate(dk: Ref, dv: Ref) -> tuple[Array, Array]:
-            lax.fori_loop(0, steps, lambda i, _: self._step(consumer, scorer, dk, dv, i), None)
-            return dk[...], dv[...]
+        def accumulate(dk: Ref, dv: Ref) -> tuple[Ticket, Array, Array]:
+            step = functools.partial(self._step, consumer, scorer, dk, dv)
+            return lax.fori_loop(0, steps, step, (jnp.int32(-1), jnp.int32(0))), dk[...], dv[...]
 
-        k, v = scratch.own.wait(0)
-        totals = accumulator(share.dims.size), accumulator(share.value_dims.size)
-        dk, dv = pl.run_scoped(accumulate, *totals)
-
-        self._meet()  # Both consumers are done with K and V, whose buffers carry the results out.
-        k[share.keys, share.dims] = (dk * scorer.scale).astype(k.dtype)
-        v[share.keys, share.value_dims] = dv.astype(v.dtype)
-        self._meet()
-
-        @pl.when(consumer == 0)
-        def _() -> None:
-            own = self.item.tokens(self.walk.shape.rows)
-            plgpu.copy_smem_to_gmem(k, self.dk.at[own])
-            plgpu.copy_smem_to_gmem(v, self.dv.at[own])
-
+        rings.queries.contribute(0)
+        totals = (accumulator(x.shape[3]) for x in (self.dk, self.dv))
+        last, dk, dv = pl.run_scoped(accumulate, *totals)
+        rings.queries.wait(steps)
+        if self.dq is not None:
+            query_sums.stage(product(*self._dq_factors(consumer, steps - 1)), staging.at[consumer])
+            self._send_dq(consumer, last)
+        self._write(consumer, dk * scorer.scale, dv)
         finish_sending()
 
-    def _share(self, consumer: Array) -> _Share:
-        return _Share.of(consumer, self.walk.shape, self.dk.shape[3], self.dv.shape[3])
+    def _step(
+        self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array, last: Ticket
+    ) -> Ticket:
+        """Also computes the `last` step's dQ: so late, neither consumer waits for the other."""
+        consumer, ring = consumer + opaque_zero(step), self.scratch.rings.queries
+        q, d_out, per_query = ring.wait(step)
+        mine, width = pl.ds(consumer * ROWS, ROWS), q.shape[0]
+        weigh = functools.partial(self._weigh, consumer, scorer, step)
+        dq = None if self.dq is None else accumulator(_DQ_COLUMNS)
+        ticket, weights, slopes = pl.run_scoped(weigh, accumulator(width), dq)
+        tile = self.stream.tile(ticket, mine.start)
 
-    def _step(self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array) -> None:
-        scratch, consumer = self.scratch, consumer + opaque_zero(step)
-        share, slot = self._share(consumer), scratch.queries.slot(step)
-        (q, _), (d_out, _) = scratch.queries.contents(step), scratch.d_outs.contents(step)
+        def minus_delta() -> Array:
+            return tile.spread(load_per_column(per_query.at[1]), 1)
 
-        gradient = TileGradient(scorer, self.operands, consumer)
-        differentiate = functools.partial(self._differentiate, gradient, share, step)
-        weights, d_scores = pl.run_scoped(differentiate, *[accumulator(share.queries.size)] * 2)
-        all_d_scores = scratch.d_scores.at[slot]
-        if scratch.weights is None:
-            plgpu.wgmma(dv, weights, d_out)
+        def differentiate(centred: Ref) -> Array:
+            centred[...] = minus_delta()  # In place of zeros and a subtraction: 4% faster.
+            plgpu.wgmma(centred, self.stream.own(step)[1].at[mine], transposed(d_out))
             if self.dq is not None:
-                all_d_scores[share.keys, share.queries] = d_scores
-                self._meet()
-        else:
-            all_weights = scratch.weights.at[scratch.d_outs.slot(step)]
-            all_d_scores[share.keys, share.queries] = d_scores
-            all_weights[share.keys, share.queries] = weights
-            self._meet()
-            plgpu.wgmma(dv, all_weights, d_out.at[:, share.value_dims])
-            d_scores = all_d_scores
+                self._send_dq(consumer, last)
+            gradient = TileGradient(scorer, self.operands, consumer, tile)
+            return gradient.of_products(slopes, centred[...], minus_delta).astype(q.dtype)
 
-        def add_dk() -> None:
-            plgpu.wgmma(dk, d_scores, q.at[:, share.dims])
-
-        def add_dq(dq: Ref) -> None:
-            k = scratch.own.buffers[0].at[opaque_zero(step), :, share.dq_dims]
-            plgpu.wgmma(dq, transposed(all_d_scores.at[:, share.dq_queries]), k)
-            plgpu.wgmma_wait(1)
-            scratch.d_outs.release(step)
-            add_dk()
-            ticket, head = scratch.tickets[slot, 0], scratch.tickets[slot, 1]
-            first_query = column_tile(ticket) * self.walk.shape.columns + share.dq_queries.start
-            own = self.item.sequence, head, pl.ds(first_query, ROWS), share.dq_dims
-            result = plgpu.wgmma_accumulator_load(dq, wait_n=1)
-            send(result, scratch.staging.at[consumer], cast(Ref, self.dq).at[own], add=True)
-
-        if self.dq is None:
-            add_dk()
-            plgpu.commit_smem()  # The copy engine must not overtake the reads of lse and delta.
-            plgpu.wgmma_wait(1)
-            scratch.d_outs.release(step)
-        else:
-            pl.run_scoped(add_dq, accumulator(share.dq_dims.size))
+        d_scores = pl.run_scoped(differentiate, accumulator(width))
+        if self.dq is not None:
+            self.scratch.d_scores[step & 1, mine] = d_scores
+        plgpu.wgmma(dv, weights.astype(q.dtype), d_out)
+        plgpu.wgmma(dk, d_scores, q)
+        plgpu.commit_smem()  # Also keeps the copy engine behind the reads of lse and delta.
+        ring.contribute(step + 1)
+        finish_sending()
         plgpu.wgmma_wait(0)
-        scratch.queries.release(step)
+        ring.release(step)
+        return ticket
 
-    def _differentiate(
-        self, gradient: TileGradient, share: _Share, step: Array, products: Ref, d_weights: Ref
-    ) -> tuple[Array, ...]:
-        """One step's weights and the gradient of its scores, rounded for the tensor cores."""
-        scratch, (keys, queries) = self.scratch, self.walk.shape[:2]
-        k, v = (buffer.at[opaque_zero(step), share.keys] for buffer in scratch.own.buffers)
-        q, lse = (x.at[share.queries] for x in scratch.queries.wait(step))
-        plgpu.wgmma(products, k, transposed(q))
-        ticket, head = (scratch.tickets[scratch.queries.slot(step), n] for n in range(2))
-        first_key = self.item.tile * keys + share.keys.start
-        first_query = column_tile(ticket) * queries + share.queries.start
-        tile = Tile((self.item.sequence, head), first_key, first_query, share.queries.size, True)
-        mask = TileMask(self.walk, tile, ticket)
-        d_out, delta = (x.at[share.queries] for x in scratch.d_outs.wait(step))
-        plgpu.wgmma(d_weights, v, transposed(d_out))
+    def _weigh(
+        self, consumer: Array, scorer: Scorer, step: Array, products: Ref, dq: Ref | None
+    ) -> tuple[Ticket, Array, list[Array]]:
+        """Gives a step's ticket, weights and their slopes, and stages the last step's dQ."""
+        stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
+        (q, _, per_query), first_row = rings.queries.contents(step), consumer * ROWS
+        lse = load_per_column(per_query.at[0])  # Behind the products, loads wait for their turn.
+        # dQ is best computed under the exponentials, if those leave it the registers: 2 to 6%.
+        before, after = (None, dq) if scorer.is_bare else (dq, None)
+        if before is not None:
+            plgpu.wgmma(before, *self._dq_factors(consumer, step - 1))
+        plgpu.wgmma(products, stream.own(step)[0].at[pl.ds(first_row, ROWS)], transposed(q))
+        if after is not None:
+            plgpu.wgmma(after, *self._dq_factors(consumer, step - 1))
+        ticket = stream.ticket(step)
+        tile = stream.tile(ticket, first_row)
+        mask = TileMask(stream.walk, tile, ticket[0])
+        clear = clearing(self.query_padding, tile.where, column_tile(ticket[0]), consumer, meeting)
 
-        def loader(per_query: Ref) -> Callable[[], Array]:
-            return lambda: tile.spread(load_per_column(per_query), 1)
+        if before is not None:
+            query_sums.stage(plgpu.wgmma_accumulator_load(before, wait_n=1), staging.at[consumer])
+        finished = plgpu.wgmma_accumulator_load(products, wait_n=0 if after is None else 1)
+        gradient = TileGradient(scorer, self.operands, consumer, tile)
+        weights, slopes = gradient.weigh(finished, mask, tile.spread(lse, 1))
+        if after is not None:
+            query_sums.stage(after[...], staging.at[consumer])
+        clear(q)
+        # Rounding early frees registers, unless the weights are their own slopes.
+        return ticket, weights if scorer.is_bare else weights.astype(q.dtype), slopes
 
-        results = gradient(products, d_weights, tile, mask, loader(lse), loader(delta))
-        return tuple(x.astype(k.dtype) for x in results)
+    def _dq_part(self, consumer: Array) -> tuple[Any, Any]:
+        """A consumer's queries and columns of a step's dQ: the longer side is shared out."""
+        queries, dim, width = self.stream.walk.shape.columns, self.dk.shape[3], _DQ_COLUMNS
+        return pl.ds(consumer * (queries - ROWS), ROWS), pl.ds(consumer * (dim - width), width)
 
-    def _meet(self) -> None:
-        """Waits for the other consumer, and lets the tensor cores see what both have stored."""
+    def _dq_factors(self, consumer: Array, step: Array) -> tuple[Ref, Ref]:
+        """Before the first step they hold garbage that is not sent."""
+        (queries, columns), (k, _) = self._dq_part(consumer), self.stream.own(step + 1)
+        return transposed(self.scratch.d_scores.at[step & 1, :, queries]), k.at[:, columns]
+
+    def _send_dq(self, consumer: Array, of_step: Ticket) -> None:
+        assert self.dq is not None
+        (ticket, head), (_, columns) = of_step, self._dq_part(consumer)
+        tiles = self.stream.walk.shape.columns // ROWS
+        tile = self.dq.tiles.at[
+            self.stream.item.sequence, head, column_tile(ticket) * tiles + consumer * (tiles - 1)
+        ]
+        staged, first = self.scratch.staging.at[consumer], columns.start >> 3
+        # Below 128 dims, the second consumer's first strips are the first consumer's last.
+        repeated = (CONSUMERS * _DQ_COLUMNS // tiles - self.dk.shape[3]) // LANES
         plgpu.commit_smem()
-        plgpu.barrier_arrive(self.scratch.swapped)
-        plgpu.barrier_wait(self.scratch.swapped)
+        if repeated:
+            query_sums.add(staged.at[:repeated], tile, first, (ticket >= 0) & (consumer == 0))
+        if repeated < staged.shape[0]:
+            query_sums.add(staged.at[repeated:], tile, first + repeated, ticket >= 0)
+
+    def _write(self, consumer: Array, dk: Array, dv: Array) -> None:
+        stream, mine = self.stream, pl.ds(consumer * ROWS, ROWS)
+
+        def store() -> None:
+            # The buffers of K and V carry the results out, once both consumers are done with them.
+            meet(self.scratch.meeting)
+            sequence, keys, head = stream.own_tokens
+            tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
+            for total, buffer, out in zip(
+                (dk, dv), stream.rings.own.contents(0), (self.dk, self.dv), strict=True
+            ):
+                buffer[mine] = total.astype(out.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(buffer.at[mine], out.at[tokens])
+
+        def add() -> None:
+            for total, destination in zip((dk, dv), self.totals or (), strict=True):
+                plgpu.atomic_add(destination.at[mine], total)
+
+        store() if stream.piece is None else lax.cond(stream.piece[1] == 1, store, add)

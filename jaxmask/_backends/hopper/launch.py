@@ -12,12 +12,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._arrays import pad_axis, round_up
+from jaxmask.tiling import Traversal
 
 CONSUMERS = 2
+# For each number of consumers, the registers of a thread of the producer and of a consumer. They
+# share what the block starts with; a consumer that asks for more waits forever.
+_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 
 
 def launch(
-    body: Callable[..., None], name: str, *, blocks: int, outputs: Any, scratch: Any
+    body: Callable[..., None],
+    name: str,
+    blocks: int,
+    outputs: Any,
+    scratch: Any,
+    consumers: int = CONSUMERS,
 ) -> Callable[..., Any]:
     """Calls `body(*inputs, *outputs, scratch)` on references, in `blocks` thread blocks."""
     return plgpu.kernel(
@@ -26,7 +35,7 @@ def launch(
         scratch_types=[scratch],
         grid=(blocks,),
         grid_names=("block",),
-        num_threads=CONSUMERS + 1,
+        num_threads=consumers + 1,
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
@@ -35,20 +44,37 @@ def launch(
     )
 
 
-def specialise(produce: Callable[[], None], consume: Callable[[Array], None]) -> None:
-    """Runs `produce()` in the last warpgroup, and `consume(index)` in the others."""
-    warpgroup = lax.axis_index("warpgroup")
+def launch_plain(
+    body: Callable[..., None], name: str, sizes: tuple[int, ...], outputs: Any, scratch: Any = ()
+) -> Callable[..., Any]:
+    """Calls `body(place, *inputs, *outputs, scratch)` in a warpgroup for each place in `sizes`."""
+    order = Traversal(sizes)
 
-    # 24 + 2 * 240 registers a thread are all that a multiprocessor has.
-    @pl.when(warpgroup == CONSUMERS)
+    def placed(*refs: Any) -> None:
+        body(tuple(map(jnp.int32, order[lax.axis_index("block")])), *refs)
+
+    return launch(placed, name, len(order), outputs, scratch, consumers=0)
+
+
+def specialise(
+    produce: Callable[[], None], consume: Callable[[Array], None], consumers: int = CONSUMERS
+) -> None:
+    """Runs `produce()` in the last warpgroup, and `consume(index)` in the others."""
+    warpgroup, (few, many) = lax.axis_index("warpgroup"), _REGISTERS[consumers]
+
+    @pl.when(warpgroup == consumers)
     def _() -> None:
-        plgpu.set_max_registers(24, action="decrease")
+        plgpu.set_max_registers(few, action="decrease")
         produce()
 
-    @pl.when(warpgroup < CONSUMERS)
+    @pl.when(warpgroup < consumers)
     def _() -> None:
-        plgpu.set_max_registers(240, action="increase")
+        plgpu.set_max_registers(many, action="increase")
         consume(warpgroup)
+
+
+def padded_dim(x: Float[Array, "batch tokens heads dim"]) -> int:
+    return max(64, round_up(x.shape[3], 32))
 
 
 def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:

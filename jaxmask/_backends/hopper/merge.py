@@ -5,15 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmask._arrays import shared_index
 from jaxmask._backends.hopper.fragments import Ref
 from jaxmask._backends.hopper.head_packing import HeadPacking
+from jaxmask._backends.hopper.launch import launch_plain
 from jaxmask._backends.interface import Output, PerQuery
-from jaxmask.tiling import Traversal
 
 THREADS = 128  # A block spreads one query's output over its threads, so its dim must be a multiple.
 _LOADS_IN_FLIGHT = 32
@@ -29,11 +28,13 @@ def merge(
     """Takes and gives the lse in two parts, the peak and the rest."""
     batch, kv_heads, parts, _, dim = outs.shape
     queries = batch, packing.q_len, kv_heads * packing.group
-    order, lowest = Traversal(queries), float(jnp.finfo(jnp.float32).min)
+    lowest = float(jnp.finfo(jnp.float32).min)
     unroll = max(n for n in range(1, _LOADS_IN_FLIGHT + 1) if parts % n == 0)
 
-    def body(outs: Ref, lses: Ref, sinks: Ref | None, out: Ref, lse: Ref) -> None:
-        sequence, token, head = query = tuple(map(jnp.int32, order[lax.axis_index("block")]))
+    def body(
+        query: Any, outs: Ref, lses: Ref, sinks: Ref | None, out: Ref, lse: Ref, _: Any
+    ) -> None:
+        sequence, token, head = query
         kv_head, row = packing.place(token, head)
 
         def add(part: Array, so_far: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -55,12 +56,5 @@ def merge(
         jax.ShapeDtypeStruct((*queries, dim), dtype),
         jax.ShapeDtypeStruct((2, *queries), jnp.float32),
     )
-    out, (peak, rest) = plgpu.kernel(
-        body,
-        out_type=outputs,
-        grid=(len(order),),
-        grid_names=("block",),
-        kernel_name="jaxmask_merge",
-        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
-    )(outs, lses, sinks)
+    out, (peak, rest) = launch_plain(body, "jaxmask_merge", queries, outputs)(outs, lses, sinks)
     return out, peak, rest

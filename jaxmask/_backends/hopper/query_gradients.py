@@ -1,110 +1,105 @@
-"""The backward kernel over queries: a block owns one tile of dQ, and sums it in a fixed order."""
+"""The backward kernel over queries: a consumer owns a tile of dQ, and sums it in a fixed order."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
-from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, opaque_zero, transposed
-from jaxmask._backends.hopper.key_stream import stream_keys
-from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise
+from jaxmask._backends.hopper.buffers import finish_sending, send, staging_for
+from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, load_per_row, transposed
+from jaxmask._backends.hopper.launch import launch, specialise
+from jaxmask._backends.hopper.resident import KeyRings, Resident, Share
 from jaxmask._backends.hopper.scorer import Scorer
-from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_rows
+from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_span
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients, TileGradient
-from jaxmask._backends.hopper.work_order import Item, WorkOrder
+from jaxmask._backends.hopper.work_order import WorkOrder
 from jaxmask._planning.walk import Walk, column_tile
 from jaxmask._scores.scoring import Scoring
 
 
-class _Scratch(NamedTuple):
-    own: Ring  # One slot, for the block's queries and their dO.
-    keys: Ring
-    tickets: Ref
-    values: Ring
-
-
 def query_gradients(
-    inputs: BackwardInputs, walk: Walk, scoring: Scoring, operands: OperandGradients
+    inputs: BackwardInputs, walk: Walk, together: int, scoring: Scoring, operands: OperandGradients
 ) -> Array:
-    (batch, _, heads, dim), dtype = inputs.q.shape, inputs.q.dtype
-    (rows, columns), value_dim = walk.shape[:2], inputs.v.shape[3]
-    order = WorkOrder(batch, heads, inputs.k.shape[2], walk.row_tiles, last_tile_first=True)
-    stages = 4 if dim + value_dim <= 256 else 2
-    value_stages = 1 if dim + value_dim > 384 else stages  # Shared memory holds no more.
-    own = (matrices((1, rows, width), dtype) for width in (dim, value_dim))
-    scratch = _Scratch(
-        own=Ring.of(*own, readers=CONSUMERS),
-        keys=Ring.of(matrices((stages, columns, dim), dtype), readers=CONSUMERS),
-        tickets=plgpu.SMEM((stages,), jnp.int32),
-        values=Ring.of(matrices((value_stages, columns, value_dim), dtype), readers=CONSUMERS),
+    """`together` heads go through each tile side by side."""
+    (q, k, v, d_out, _), (rows, columns) = inputs, walk.shape[:2]
+    consumers, dims = rows // ROWS * together, k.shape[3] + v.shape[3]
+    order = WorkOrder(
+        len(q), q.shape[2] // together, k.shape[2], walk.row_tiles, last_tile_first=True
     )
+    items_drawn = jax.new_ref(jnp.zeros(1, jnp.int32))
+    # Wide heads leave no room for a staging buffer, and the widest none for a second of values.
+    rings = KeyRings.of((q, d_out), k, v, columns, consumers, (128 if dims <= 384 else 96) << 10)
+    staging = staging_for(q, consumers, most=64) if dims <= 256 else None
 
-    def body(*refs: Any) -> None:
-        kernel = _Kernel(order.item(lax.axis_index("block")), operands, *refs)
-        specialise(kernel.produce, kernel.consume)
+    def body(inputs: BackwardInputs, walk: Walk, scoring: Scoring, dq: Ref, scratch: Any) -> None:
+        rings, staging = scratch
+        block = Resident(order, items_drawn, (inputs.q, inputs.d_out), *inputs[1:3], walk, rings)
+        kernel = _Kernel(block, operands, inputs.per_query, scoring, dq, staging)
+        specialise(block.produce, kernel.consume, consumers)
 
-    output = jax.ShapeDtypeStruct(inputs.q.shape, dtype)
-    run = launch(
-        body, "jaxmask_query_gradients", blocks=order.size, outputs=output, scratch=scratch
-    )
+    output, blocks = jax.ShapeDtypeStruct(q.shape, q.dtype), order.resident_blocks
+    run = launch(body, "jaxmask_query_gradients", blocks, output, (rings, staging), consumers)
     return run(inputs, walk, laid_out(scoring, walk.shape))
 
 
 class _Kernel(NamedTuple):
-    item: Item
+    block: Resident
     operands: OperandGradients
-    inputs: BackwardInputs
-    walk: Walk
+    per_query: Ref
     scoring: Scoring
     dq: Ref
-    scratch: _Scratch
-
-    def produce(self) -> None:
-        item, inputs, scratch = self.item, self.inputs, self.scratch
-        own = item.tokens(self.walk.shape.rows)
-        scratch.own.fill(0, inputs.q.at[own], inputs.d_out.at[own])
-        streams = (inputs.k, scratch.keys), (inputs.v, scratch.values)
-        steps = jnp.int32(0), self.walk.steps(item.where, item.tile)
-        start = self.walk.start(item.where, item.tile)
-        stream_keys(self.walk, item, inputs.q.shape[2], streams, scratch.tickets, steps, start)
+    staging: Ref | None
 
     def consume(self, consumer: Array) -> None:
-        item, (own, keys, tickets, values) = self.item, self.scratch
-        keys.release_all()
-        values.release_all()
-        mine, width = pl.ds(consumer * ROWS, ROWS), self.walk.shape.columns
-        first_row = item.tile * self.walk.shape.rows + consumer * ROWS
-        lse, delta = (load_rows(x, item.where, first_row) for x in self.inputs[-2:])
-        gradient = TileGradient(Scorer(self.scoring, item.sequence), self.operands, consumer)
+        self.block.consume(consumer, functools.partial(self._compute, consumer))
 
-        def step(index: Array, dq: Ref) -> None:
-            q, d_out = (buffer.at[opaque_zero(index), mine] for buffer in own.buffers)
+    def _compute(self, consumer: Array, share: Share, first_step: Array, end: Array) -> None:
+        walk, (own, _, keys, tickets, values) = self.block.walk, self.block.rings
+        scorer, width = Scorer(self.scoring, share.sequence), walk.shape.columns
+        span = load_span(walk.clauses[0], share.where, share.first_row)
+        per_query = (self.per_query.at[*share.where, n, share.rows] for n in range(2))
+        lse, minus_delta = map(load_per_row, per_query)
 
-            def differentiate(products: Ref, d_weights: Ref) -> Array:
-                plgpu.wgmma(products, q, transposed(*keys.wait(index)))
-                ticket = tickets[keys.slot(index)]
-                tile = Tile(item.where, first_row, column_tile(ticket) * width, width)
-                mask = TileMask(self.walk, tile, ticket)
-                plgpu.wgmma(d_weights, d_out, transposed(*values.wait(index)))
-                per_query = (lambda: tile.spread(lse, 0)), (lambda: tile.spread(delta, 0))
-                return gradient(products, d_weights, tile, mask, *per_query)[1]
-
-            d_scores = pl.run_scoped(differentiate, accumulator(width), accumulator(width))
-            values.release(index)
-            plgpu.wgmma(dq, d_scores.astype(self.dq.dtype), *keys.contents(index))
-            plgpu.wgmma_wait(0)
-            keys.release(index)
+        def differentiate(step: Array, products: Ref, d_weights: Ref) -> Array:
+            q, d_out = self.block.own(consumer, step)
+            plgpu.wgmma(products, q, transposed(*keys.contents(step)))
+            plgpu.wgmma(d_weights, d_out, transposed(*values.contents(step)))
+            ticket = tickets[keys.slot(step)]
+            tile = Tile(share.where, share.first_row, column_tile(ticket) * width, width)
+            mask, gradient = (
+                TileMask(walk, tile, ticket, span),
+                TileGradient(scorer, self.operands, 0, tile),
+            )
+            finished = plgpu.wgmma_accumulator_load(products, wait_n=1)
+            _, slopes = gradient.weigh(finished, mask, tile.spread(lse, 0))
+            shift = tile.spread(minus_delta, 0)
+            centred = d_weights[...] + shift
+            values.release(step)
+            if self.staging is not None:
+                own.release(0, when=step == end - 1)
+            return gradient.of_products(slopes, centred, lambda: shift)
 
         def accumulate(dq: Ref) -> Array:
-            lax.fori_loop(0, self.walk.steps(item.where, item.tile), lambda i, _: step(i, dq), None)
+            @pl.loop(first_step, end)
+            def _(step: Array) -> None:
+                (k,), _ = keys.wait(step), values.wait(step)
+                accumulators = accumulator(width), accumulator(width)
+                d_scores = pl.run_scoped(functools.partial(differentiate, step), *accumulators)
+                plgpu.wgmma(dq, d_scores.astype(k.dtype), k)
+                plgpu.wgmma_wait(0)
+                keys.release(step)
+
             return dq[...]
 
-        queries, _ = own.wait(0)
-        dq = pl.run_scoped(accumulate, accumulator(self.dq.shape[3])) * gradient.scorer.scale
-        send(dq, queries.at[mine], self.dq.at[item.sequence, pl.ds(first_row, ROWS), item.head])
-        finish_sending()
+        dq = pl.run_scoped(accumulate, accumulator(self.dq.shape[3])) * scorer.scale
+        if self.staging is None:
+            send(dq, own.buffers[0].at[0, consumer], self.dq.at[share.tokens])
+            finish_sending()
+            own.release(0)
+        else:
+            own.release(0, when=end == first_step)
+            send(dq, self.staging.at[consumer], self.dq.at[share.tokens])

@@ -29,6 +29,10 @@ def exponent_factor(scoring: Scoring) -> float:
     return 1.0 if scoring.change is None else LOG2_E
 
 
+def _whole(x: Array, tile: Tile) -> Array:
+    return x if x.ndim else tile.spread(x)
+
+
 class Scorer:
     """One sequence's `Scoring`. A level is `scores(...) * to_level`."""
 
@@ -38,6 +42,8 @@ class Scorer:
         if (traced := scoring.traced_scale) is not None:
             self.scale *= traced[shared_index(traced, (sequence,))]
         self.to_natural = (self._cap or self.scale) if scoring.change is None else 1.0
+        self.is_bare = scoring.is_plain and self._cap is None  # A weight is its own slope.
+        self.drops = scoring.dropout is not None
         self.factor = exponent_factor(scoring)
         self.to_level = self.to_natural * (LOG2_E / self.factor)
 
@@ -46,7 +52,7 @@ class Scorer:
 
     def scores(self, products: Array, tile: Tile) -> Array:
         if self._scoring.change is not None:
-            return on_tile(self._of_pair, *self._arguments(products, tile))
+            return _whole(on_tile(self._of_pair, *self._arguments(products, tile)), tile)
         return products if self._cap is None else jnp.tanh(products * (self.scale / self._cap))
 
     def masked_scores_and_pull_back(
@@ -63,9 +69,17 @@ class Scorer:
             with_slopes, self._of_pair, [0, *(3 + n for n in wanted)]
         )
         scores, slopes = on_tile(differentiated, *self._arguments(products, tile))
-        scores = mask.apply(scores)
-        # A slope may be NaN on a hidden pair.
-        return scores, lambda d: [jnp.where(scores == -jnp.inf, 0, d * x) for x in slopes]
+        scores = mask.apply(_whole(scores, tile))
+
+        def times(d_scores: Array, slope: Array) -> Array:
+            # Unless it is a constant, a slope may be NaN on a hidden pair.
+            return (
+                jnp.where(scores == -jnp.inf, 0, d_scores * slope)
+                if slope.ndim
+                else d_scores * slope
+            )
+
+        return scores, lambda d_scores: [times(d_scores, slope) for slope in slopes]
 
     def dropper(self, tile: Tile) -> Callable[[Array], Array]:
         dropout = jax.tree.map(tile.pairs, self._scoring.dropout)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxmask._arrays import round_up, tile_count
 from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
-from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, matrix_of, transposed
+from jaxmask._backends.hopper.fragments import ROWS, Ref, matrix_of, product, transposed
 from jaxmask._backends.hopper.key_stream import stream_keys
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise, tileable
 from jaxmask._backends.hopper.scorer import Scorer
@@ -19,7 +19,7 @@ from jaxmask._backends.hopper.tile import Tile, TileMask
 from jaxmask._backends.hopper.work_order import Item, WorkOrder
 from jaxmask._backends.interface import Key, Query, Scores
 from jaxmask._planning.plan import Visibility
-from jaxmask._planning.tile_shapes import hopper_tiles
+from jaxmask._planning.tile_shapes import scores_tile
 from jaxmask._planning.walk import Walk, column_tile
 from jaxmask._scores.scoring import Scoring
 
@@ -36,7 +36,7 @@ class _Scratch(NamedTuple):
 
 def score(fill: float, query: Query, key: Key, visibility: Visibility, scoring: Scoring) -> Scores:
     (batch, q_len, heads, _), kv_len, dim = query.shape, key.shape[1], round_up(key.shape[3], 64)
-    walk = visibility.walk(hopper_tiles(dim, dim).forward)
+    walk = visibility.walk(scores_tile(dim))
     rows, columns = walk.shape[:2]
     q, k = tileable(query, rows, dim), tileable(key, columns, dim)
     order = WorkOrder(batch, heads, key.shape[2], walk.row_tiles, last_tile_first=True)
@@ -54,7 +54,7 @@ def score(fill: float, query: Query, key: Key, visibility: Visibility, scoring: 
 
     # The copy engine writes float32 in groups of 32 columns.
     output = jax.ShapeDtypeStruct((batch, heads, q.shape[1], round_up(k.shape[1], 32)), jnp.float32)
-    run = launch(body, "jaxmask_scores", blocks=order.size, outputs=output, scratch=scratch)
+    run = launch(body, "jaxmask_scores", order.size, output, scratch)
     return run(q, k, walk, scoring)[:, :, :q_len, :kv_len]
 
 
@@ -95,13 +95,7 @@ class _Kernel(NamedTuple):
                 plgpu.copy_smem_to_gmem(filled_tile.at[consumer], destination(column))
 
         def step(index: Array, written: Array) -> Array:
-            def multiply(products: Ref) -> Array:
-                plgpu.wgmma(
-                    products, q.at[pl.ds(consumer * ROWS, ROWS)], transposed(*keys.wait(index))
-                )
-                return products[...]
-
-            products = pl.run_scoped(multiply, accumulator(width))
+            products = product(q.at[pl.ds(consumer * ROWS, ROWS)], transposed(*keys.wait(index)))
             ticket = tickets[keys.slot(index)]
             keys.release(index)
             column = column_tile(ticket)

@@ -1,6 +1,7 @@
 """One warpgroup's tile of scores: where it lies, what is stored for it, and its mask."""
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jaxmask._arrays import Where, pad_pairs, shared_index
-from jaxmask._backends.hopper.fragments import MATRIX, ROWS, Ref, load_per_column, load_per_row
+from jaxmask._backends.hopper.fragments import (
+    LANES,
+    MATRIX,
+    ROWS,
+    Ref,
+    load_per_column,
+    load_per_row,
+    opaque_zero,
+)
 from jaxmask._masks import bits
-from jaxmask._masks.terms import Term
+from jaxmask._masks.terms import AllOf, AnyOf, Term, only_spans
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import Walk, must_check
 from jaxmask._scores.scoring import Scoring
@@ -78,17 +87,51 @@ class Tile(NamedTuple):
         """The query's and the key's index of each pair."""
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.width), 0, layout=MATRIX)
         of_thread, constant = self.split_columns()
-        row, column = self.first_row + row, (self.first_column + of_thread) + constant
+        # The zero keeps the sums in this order, so that no table of them is hoisted and spilled.
+        zero = opaque_zero(self.first_column >> 1)
+        row, column = (
+            (self.first_row + row) ^ zero,
+            ((self.first_column + of_thread) ^ zero) + constant,
+        )
         if self.rows_per_query > 1:
             row = lax.div(row, jnp.full_like(row, self.rows_per_query))
         return (column, row) if self.by_key else (row, column)
 
 
+class ThreadSpan(NamedTuple):
+    """For each row, the part of a span that a thread holds, counting only the thread's columns."""
+
+    start: Int32[Array, "rows lanes"]
+    stop: Int32[Array, "rows lanes"]
+
+    def word(self, tile: Tile) -> Int32[Array, "rows lanes"]:
+        """A bit for each of the thread's columns in `tile`."""
+
+        def from_on(edge: Array) -> Array:
+            ahead = jnp.maximum(edge - (tile.first_column >> 2), 0)
+            return jnp.where(ahead < bits.WORD, -1 << ahead, 0)
+
+        return from_on(self.start) & ~from_on(self.stop)
+
+
+def load_span(span: Any, where: Where, first_row: Array) -> ThreadSpan:
+    narrow = Tile(where, first_row, jnp.int32(0), LANES)
+
+    def count_before(column: Array) -> Array:
+        ahead = narrow.spread(column, 0) - narrow.split_columns()[0]
+        return 2 * (ahead >> 3) + jnp.minimum(ahead & 7, 2)
+
+    first, last = (load_rows(x, where, first_row) for x in (span.first, span.last))
+    return ThreadSpan(count_before(first), count_before(last + 1))
+
+
 class TileMask:
     """The mask of one tile. Make it before waiting for the scores: it starts loading its bits."""
 
-    def __init__(self, walk: Walk, tile: Tile, ticket: Array, span: Term | None = None) -> None:
-        """`span` is the walk's first clause, if its rows are in registers already."""
+    def __init__(
+        self, walk: Walk, tile: Tile, ticket: Array, span: ThreadSpan | None = None
+    ) -> None:
+        """`span` is the walk's first clause, if it is in registers already."""
         self._tile, self._ticket, self._span = tile, ticket, span
         self._clauses = [clause.map(bits=self._load_words) for clause in walk.clauses]
 
@@ -99,19 +142,28 @@ class TileMask:
         return scores
 
     def _hide(self, clause: int, fill: float, scores: Array) -> Array:
-        tile, term = self._tile, self._span
-        if clause or term is None:
-            term = self._clauses[clause].map(
-                rows=lambda x: load_rows(x, tile.where, tile.first_row)
-            )
+        tile, term = self._tile, self._clauses[clause]
+        of_thread, constant = tile.split_columns()
+        if only_spans(term):  # As one word a row, they cost half as much as compared pair by pair.
+            word = self._word(term) if clause or self._span is None else self._span.word(tile)
+            words = jnp.concatenate([word] * (tile.width // LANES), axis=1)
+            return jnp.where(words & (1 << ((constant >> 2) | (constant & 1))) != 0, scores, fill)
+
+        def rows(values: Ref) -> Array:
+            return tile.spread(load_rows(values, tile.where, tile.first_row), 0)
 
         def columns(values: Ref) -> Array:
             own = values.at[*shared_index(values, tile.where), tile.columns]
             return tile.spread(load_per_column(own), 1)
 
-        term = term.map(rows=lambda x: tile.spread(x, 0), columns=columns, bits=self._unpack)
-        of_thread, constant = tile.split_columns()
+        term = term.map(rows=rows, columns=columns, bits=self._unpack)
         return jnp.where(term.visible(tile.first_column + of_thread, constant), scores, fill)
+
+    def _word(self, spans: Term) -> Int32[Array, "rows lanes"]:
+        if isinstance(spans, AllOf | AnyOf):
+            join = operator.and_ if isinstance(spans, AllOf) else operator.or_
+            return functools.reduce(join, map(self._word, spans.terms))
+        return load_span(spans, self._tile.where, self._tile.first_row).word(self._tile)
 
     def _load_words(self, words: Ref) -> list[Int32[Array, "rows"]]:
         tile, layout = self._tile, bits.layout(words.shape[2] * bits.WORD)

@@ -1,7 +1,5 @@
 """What the backward kernels share: a tile's gradient, and the buffers for the operands' ones."""
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,25 +10,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._arrays import round_up, shared_index
-from jaxmask._backends.hopper.fragments import Ref
+from jaxmask._backends.hopper.fragments import LANES, Ref, lane_sums
 from jaxmask._backends.hopper.launch import CONSUMERS
 from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.tile import Tile, TileMask
 from jaxmask._planning.tile_shapes import TileShape
 
-# A row's threads hold 8 columns between them, so summing down to 8 needs no exchange.
-_LANES = 8
-
 
 class BackwardInputs(NamedTuple):
-    """Padded for the kernels. `lse`, as a level, and `delta` are `(batch, heads, T)`."""
+    """Padded for the kernels."""
 
     q: Ref
     k: Ref
     v: Ref
     d_out: Ref
-    lse: Ref
-    delta: Ref
+    per_query: Ref  # `(batch, heads, 2, T)`: the lse as a level, and minus delta.
 
 
 class OperandGradients(NamedTuple):
@@ -54,17 +48,16 @@ class OperandGradients(NamedTuple):
 
         def buffer(like: Array) -> Ref:
             full = *(sizes[:2] if reproducible else like.shape[:2]), rows, columns
-            by_row = *sizes[:2], rows, CONSUMERS * _LANES
+            by_row = *sizes[:2], rows, CONSUMERS * LANES
             return jax.new_ref(jnp.zeros(by_row if _is_per_row(like, shape) else full, jnp.float32))
 
         return cls(wanted, {place: buffer(like) for place, like in wanted.items()}, shape)
 
-    def add(self, place: int, gradient: Array, tile: Tile, consumer: Array) -> None:
+    def add(self, place: int, gradient: Array, tile: Tile, consumer: Array | int) -> None:
         buffer, columns = self.buffers[place], tile.columns
         if _is_per_row(self.wanted[place], self.shape):
-            pieces = (gradient[:, n : n + _LANES] for n in range(0, tile.width, _LANES))
-            gradient = functools.reduce(operator.add, pieces)
-            columns = pl.ds(consumer * _LANES, _LANES)
+            gradient = lane_sums(gradient)
+            columns = pl.ds(consumer * LANES, LANES)
         plgpu.atomic_add(buffer.at[*shared_index(buffer, tile.where), tile.rows, columns], gradient)
 
     def collect(self) -> dict[int, Array]:
@@ -81,28 +74,27 @@ def _is_per_row(operand: Array, shape: TileShape) -> bool:
 
 
 class TileGradient(NamedTuple):
+    """One tile's gradient in two halves, as the weights' gradient arrives after the scores."""
+
     scorer: Scorer
     operands: OperandGradients
-    consumer: Array
+    consumer: Array | int
+    tile: Tile
 
-    def __call__(
-        self,
-        products: Ref,
-        d_weights: Ref,
-        tile: Tile,
-        mask: TileMask,
-        lse: Callable[[], Array],
-        delta: Callable[[], Array],
-    ) -> tuple[Array, Array]:
-        """Takes two products under way; gives the weights, and the scaled products' gradient.
-
-        `lse` and `delta` are loaded only when needed, as registers are short.
-        """
+    def weigh(self, products: Array, mask: TileMask, lse: Array) -> tuple[Array, list[Array]]:
+        """The weights after dropout, and their slopes by the scaled products and the operands."""
         scorer, wanted = self.scorer, list(self.operands.wanted)
-        finished = plgpu.wgmma_accumulator_load(products, wait_n=1)
-        scores, pull_back = scorer.masked_scores_and_pull_back(finished, tile, mask, wanted)
-        weights, drop = scorer.exponential(scores * scorer.to_level - lse()), scorer.dropper(tile)
-        d_scaled, *d_operands = pull_back(weights * (drop(d_weights[...]) - delta()))
-        for place, gradient in zip(wanted, d_operands, strict=True):
-            self.operands.add(place, gradient, tile, self.consumer)
-        return drop(weights), d_scaled
+        scores, pull_back = scorer.masked_scores_and_pull_back(products, self.tile, mask, wanted)
+        weights = scorer.exponential(scores * scorer.to_level - lse)
+        return scorer.dropper(self.tile)(weights), list(pull_back(weights))
+
+    def of_products(
+        self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
+    ) -> Array:
+        """From `d_weights - delta`, gives the scaled products' gradient and adds the operands'."""
+        if self.scorer.drops:  # Dropout acts on `d_weights` alone.
+            shift = minus_delta()
+            centred = self.scorer.dropper(self.tile)(centred - shift) + shift
+        for place, slope in zip(self.operands.wanted, slopes[1:], strict=True):
+            self.operands.add(place, slope * centred, self.tile, self.consumer)
+        return slopes[0] * centred

@@ -4,12 +4,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils as mgpu_utils
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
-from jaxmask._backends.hopper.fragments import Ref
 from jaxmask._device import multiprocessors
 from jaxmask.tiling import Traversal
 
@@ -58,26 +54,3 @@ class WorkOrder(NamedTuple):
         sequence, head_set, tile, head = map(jnp.int32, steps[index])
         tile = self.tiles - 1 - tile if self.last_tile_first else tile
         return Item(sequence, head_set * together + head, tile)
-
-
-def take_number(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:
-    """Adds one to a counter in global memory, and gives a whole warpgroup the value before.
-
-    Resident blocks draw their items this way. Dealt out in turn, they can take 1.6 times as
-    long. Pallas's own atomics return nothing, hence the PTX.
-    """
-
-    def fetch_and_add(_: Any, counter: Any, mailbox: Any) -> None:
-        mgpu.warpgroup_barrier()  # Every warp has read the last number.
-        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
-            mgpu_utils.inline_ptx(
-                "{ .reg .b32 n; atom.relaxed.gpu.add.u32 n, [$0], 1; st.shared.b32 [$1], n; }",
-                mgpu_utils.memref_ptr(counter),
-                mgpu_utils.memref_ptr(mailbox),
-                has_side_effects=True,
-            )
-        mgpu.warpgroup_barrier()
-
-    inline: Any = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
-    inline(fetch_and_add)(counter, mailbox)
-    return mailbox[0]

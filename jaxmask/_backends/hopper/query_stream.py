@@ -1,0 +1,123 @@
+"""What the kernels over keys share: a block owns a tile of keys, and its queries stream past.
+
+It walks the queries of every head that uses those keys. Scores are transposed: rows are keys.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._arrays import Where
+from jaxmask._backends.hopper.buffers import Ring, matrices
+from jaxmask._backends.hopper.fragments import Ref, opaque_zero
+from jaxmask._backends.hopper.launch import CONSUMERS
+from jaxmask._backends.hopper.tile import Tile
+from jaxmask._backends.hopper.tile_gradient import BackwardInputs
+from jaxmask._backends.hopper.work_order import Item
+from jaxmask._planning.tile_shapes import TileShape
+from jaxmask._planning.walk import Cursor, Walk, column_tile, piece_of
+
+_STAGES = 2
+
+Ticket: TypeAlias = tuple[Array, Array]  # With its query head.
+
+
+class QueryRings(NamedTuple):
+    own: Ring  # One slot, for the block's keys and values.
+    queries: Ring  # With their dO, and their lse and delta.
+    tickets: Ref  # For each slot of `queries`.
+
+    @classmethod
+    def of(cls, inputs: BackwardInputs, shape: TileShape, contributors: int = 0) -> "QueryRings":
+        """A step's readers wait for so many `contributors` besides the producer."""
+        (keys, queries), dims, dtype = (
+            shape[:2],
+            (inputs.k.shape[3], inputs.v.shape[3]),
+            inputs.q.dtype,
+        )
+        streamed = [matrices((_STAGES, queries, dim), dtype) for dim in dims]
+        streamed.append(plgpu.SMEM((_STAGES, 2, queries), jnp.float32))
+        return cls(
+            Ring.of(*(matrices((1, keys, dim), dtype) for dim in dims), readers=CONSUMERS),
+            Ring.of(*streamed, readers=CONSUMERS, more_writers=contributors),
+            plgpu.SMEM((_STAGES, 2), jnp.int32),
+        )
+
+
+class QueryStream(NamedTuple):
+    item: Item  # Its head is a key head.
+    inputs: BackwardInputs
+    walk: Walk
+    rings: QueryRings
+    piece: tuple[Array, Array] | None = None  # The block takes piece `i` of `n` of each walk.
+
+    @property
+    def own_tokens(self) -> tuple[Any, ...]:
+        return self.item.tokens(self.walk.shape.rows)
+
+    def own(self, step: Array) -> tuple[Ref, ...]:
+        """The block's keys and values, for use in a loop."""
+        return tuple(buffer.at[opaque_zero(step)] for buffer in self.rings.own.buffers)
+
+    def steps(self) -> Array:
+        return self._over_heads(lambda *_: None)
+
+    def ticket(self, step: Array) -> Ticket:
+        slot = self.rings.queries.slot(step)
+        return self.rings.tickets[slot, 0], self.rings.tickets[slot, 1]
+
+    def tile(self, ticket: Ticket, first_row: Array | int) -> Tile:
+        keys, queries = self.walk.shape[:2]
+        corner = self.item.tile * keys + first_row, column_tile(ticket[0]) * queries
+        return Tile((self.item.sequence, ticket[1]), *corner, queries, by_key=True)
+
+    def produce(self, prepare: Callable[[Where, Array], None] = lambda *_: None) -> None:
+        """Calls `prepare(where, column)` for each step, before it lets the next one begin."""
+        (sequence, _, tile), inputs, rings = self.item, self.inputs, self.rings
+        width = self.walk.shape.columns
+
+        def load(head: Array, step: Array, cursor: Cursor) -> Cursor:
+            rows = pl.ds(column_tile(cursor.ticket) * width, width)
+            following = self.walk.advance((sequence, head), tile, cursor)
+            rings.queries.claim(step)
+            slot = rings.queries.slot(step)
+            rings.tickets[slot, 0], rings.tickets[slot, 1] = cursor.ticket, head
+            per_query = inputs.per_query.at[sequence, head, :, rows]
+            tokens = sequence, rows, head
+            rings.queries.fill(step, inputs.q.at[tokens], inputs.d_out.at[tokens], per_query)
+            prepare((sequence, head), column_tile(cursor.ticket))
+            return following
+
+        def load_head(head: Array, skipped: Array | None, first_step: Array, end: Array) -> None:
+            where = sequence, head
+            start = (
+                self.walk.start(where, tile)
+                if skipped is None
+                else self.walk.seek(where, tile, skipped)
+            )
+            lax.fori_loop(first_step, end, functools.partial(load, head), start)
+
+        rings.own.fill(0, inputs.k.at[self.own_tokens], inputs.v.at[self.own_tokens])
+        steps = self._over_heads(load_head)
+        rings.queries.claim(steps)  # An empty step, at which the contributors hand over the last.
+        rings.queries.skip(steps)
+
+    def _over_heads(self, body: Callable[[Array, Array | None, Array, Array], None]) -> Array:
+        """Calls `body(head, skipped, first_step, end)` for each head. Gives the number of steps."""
+        group = self.inputs.q.shape[2] // self.inputs.k.shape[2]
+
+        def one(member: Array, first_step: Array) -> Array:
+            head = self.item.head * group + member
+            skipped, steps = None, self.walk.steps((self.item.sequence, head), self.item.tile)
+            if self.piece is not None:
+                skipped, steps = piece_of(steps, *self.piece)
+            body(head, skipped, first_step, first_step + steps)
+            return first_step + steps
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(group), one, jnp.int32(0))

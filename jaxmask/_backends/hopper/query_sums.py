@@ -1,0 +1,106 @@
+"""The float32 buffer that dQ is summed in, and the kernel that rounds it.
+
+It holds a tile of 64 queries as strips of 8 columns, one after another. That is how the threads of
+a warpgroup hold it, so they store it with no shuffling, and the copy engine moves it in one run.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from jaxmask._arrays import Where, shared_index, tile_count
+from jaxmask._backends.hopper import counter
+from jaxmask._backends.hopper.buffers import finish_sending, matrices, send
+from jaxmask._backends.hopper.fragments import LANES, MATRIX, ROWS, Ref, matrix_of
+from jaxmask._backends.hopper.launch import launch_plain
+from jaxmask._backends.interface import Query
+
+_RUN = 256  # The most elements that the copy engine moves as one row.
+_RUNS_PER_STRIP = ROWS * LANES // _RUN
+_ZEROED = 1 << 30
+
+
+class QuerySums(NamedTuple):
+    """The first block to need a tile zeroes it, which saves two passes over the whole buffer."""
+
+    tiles: Ref  # `(batch, heads, tiles, runs, _RUN)`: a kernel's output.
+    states: Ref  # For the queries of each step: how often they were asked for, plus `_ZEROED`.
+
+    @classmethod
+    def of(cls, q: Query, queries: int) -> "QuerySums":
+        """A step has so many `queries`."""
+        batch, tokens, heads, dim = q.shape
+        steps, runs = tile_count(tokens, queries), dim // LANES * _RUNS_PER_STRIP
+        tiles = jax.ShapeDtypeStruct(
+            (batch, heads, steps * queries // ROWS, runs, _RUN), jnp.float32
+        )
+        return cls(tiles, jax.new_ref(jnp.zeros((batch, heads, steps), jnp.int32)))
+
+    @property
+    def tiles_per_step(self) -> int:
+        return self.tiles.shape[2] // self.states.shape[2]
+
+    def prepare(self, mailbox: Ref, where: Where, column: Array) -> None:
+        """Returns once a step's tiles may be added to. Whoever zeroes them waits for nobody."""
+        state = self.states.at[*where, pl.ds(column, 1)]
+        seen = counter.add(state, mailbox)
+
+        @pl.when(seen == 0)
+        def _() -> None:
+            for tile in range(self.tiles_per_step):
+                own = self.tiles.at[*where, column * self.tiles_per_step + tile]
+                own[...] = jnp.zeros(own.shape, jnp.float32)
+            counter.add(state, mailbox, _ZEROED, publish=True)
+
+        lax.while_loop(
+            lambda n: (n > 0) & (n < _ZEROED), lambda _: counter.add(state, mailbox), seen
+        )
+
+    def rounded(self, scale: Float[Array, "#batch"], like: Query) -> Query:
+        (batch, tokens, heads, dim), per_step = like.shape, self.tiles_per_step
+        strips = self.tiles.reshape(batch, heads, -1, dim // LANES, ROWS, LANES)
+
+        def body(place: Any, strips: Ref, states: Ref, scale: Ref, dq: Ref, staged: Ref) -> None:
+            sequence, tile, head = place
+
+            def load() -> Array:
+                own = (strips.at[sequence, head, tile, n] for n in range(dim // LANES))
+                return jnp.concatenate(
+                    [plgpu.load(x, layout=MATRIX, optimized=False) for x in own], 1
+                )
+
+            is_used = states[sequence, head, lax.div(tile, jnp.int32(per_step))] != 0
+            total = lax.cond(is_used, load, lambda: matrix_of(0, dim))
+            destination = dq.at[sequence, pl.ds(tile * ROWS, ROWS), head]
+            send(total * scale[shared_index(scale, (sequence,))], staged, destination)
+            finish_sending()
+
+        sizes, output = (
+            (batch, tile_count(tokens, ROWS), heads),
+            jax.ShapeDtypeStruct(like.shape, like.dtype),
+        )
+        run = launch_plain(
+            body, "jaxmask_round_sums", sizes, output, matrices((ROWS, dim), like.dtype)
+        )
+        return run(strips, jax.freeze(self.states), scale)
+
+
+def staging(consumers: int, columns: int) -> Any:
+    return plgpu.SMEM((consumers, columns // LANES, ROWS, LANES), jnp.float32)
+
+
+def stage(dq: Float[Array, "rows columns"], staged: Ref) -> None:
+    for strip in range(staged.shape[0]):
+        staged[strip] = dq[:, strip * LANES : (strip + 1) * LANES]
+
+
+def add(staged: Ref, tile: Ref, first_strip: Array, when: Array) -> None:
+    """Starts adding staged strips, which must be committed, to a tile of the sums."""
+    runs = staged.shape[0] * _RUNS_PER_STRIP
+    destination = tile.at[pl.ds(first_strip * _RUNS_PER_STRIP, runs)]
+    plgpu.copy_smem_to_gmem(staged.reshape(runs, _RUN), destination, when, reduction_op="add")
