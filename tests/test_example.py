@@ -142,6 +142,7 @@ def test_layers_see_only_their_own_document():
     np.testing.assert_array_equal(whole[0, 0], [1, 2, 3, 1, 2, 0, 0])
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_tracks_dense_attention(tmp_path, capsys):
     (tmp_path / "text").mkdir()
     for i in range(20):

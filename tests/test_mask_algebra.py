@@ -30,6 +30,7 @@ def test_an_expression_is_visible_where_its_rule_says(lengths, data):
     assert_same(dense(rule.mask(), *lengths), rule.visible(*lengths, (BATCH,), HEADS))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.tuples(*[expressions(T, S, max_leaves=2)] * 3))
 def test_masks_obey_boolean_algebra(three_rules):

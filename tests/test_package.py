@@ -28,6 +28,7 @@ def test_unknown_names_raise():
         _ = jm.casual
 
 
+@pytest.mark.slow
 def test_the_main_job_reports_backend_tiles_error_and_time():
     printed = python("-m", "jaxmask")
     assert re.search(r"backend: (pallas|blockwise), because", printed)

@@ -32,9 +32,11 @@ Gradients: TypeAlias = tuple[Query, Key, Value, ArrayGradients]
 class Upstream(NamedTuple):
     """What the backward pass needs of the output. `d_scores = weights * (d_weights - delta)`."""
 
+    out: Output
     d_out: Output
     lse: PerQuery  # Zero for a query that sees nothing.
-    delta: PerQuery
+    d_lse: PerQuery  # Likewise.
+    delta: PerQuery  # `out . d_out - d_lse`.
     wanted: ArrayGradients  # Zeros, in the shapes of the gradients to give.
 
 
@@ -85,10 +87,10 @@ def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]
     if correction is not None:  # Every gradient is linear in these, so they can carry it.
         d_out, d_lse = (d_out * correction[..., None]).astype(out.dtype), d_lse * correction
     delta = (out.astype(lse.dtype) * d_out.astype(lse.dtype)).sum(-1) - d_lse
-    lse, delta = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse, delta))
+    lse, d_lse, delta = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse, d_lse, delta))
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, lse.dtype), wanted)
     dq, dk, dv, d_arrays = _vmap_as_batch(passes.backward)(
-        query, key, value, visibility, scoring, Upstream(d_out, lse, delta, zeros)
+        query, key, value, visibility, scoring, Upstream(out, d_out, lse, d_lse, delta, zeros)
     )
 
     d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)

@@ -58,7 +58,7 @@ def test_no_spills_and_no_serialised_products(name):
 
     q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (8, 2))
     assembly = assemble(forward_and_backward, q, kv, kv, q, make_mask())
-    assert_fast(assembly, kernels=3)
+    assert_fast(assembly, kernels=4)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

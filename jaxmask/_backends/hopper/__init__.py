@@ -1,7 +1,7 @@
 """Mosaic GPU kernels for Hopper.
 
-Each kernel runs three warpgroups. The producer walks the plan and has the copy engine fill rings
-of shared-memory buffers; two consumers multiply what arrives, 64 rows each.
+In each main kernel, one warpgroup is the producer: it walks the plan and has the copy engine fill
+rings of shared-memory buffers. The others are consumers, and multiply what arrives, 64 rows each.
 """
 
 import functools

@@ -5,14 +5,13 @@ order. A kernel over queries takes dQ over if that order must not matter, if an 
 is a sum along the keys, or if the heads are wide. It repeats two of the five products.
 """
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from jaxmask._arrays import pad_axis, round_up
 from jaxmask._backends.hopper.fragments import ROWS
 from jaxmask._backends.hopper.key_gradients import key_gradients
 from jaxmask._backends.hopper.launch import padded_dim, tileable
+from jaxmask._backends.hopper.per_query import per_query
 from jaxmask._backends.hopper.query_gradients import query_gradients
 from jaxmask._backends.hopper.scorer import LOG2_E, exponent_factor
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients
@@ -50,9 +49,8 @@ def backward(
         return pad_axis(x.swapaxes(1, 2), 2, round_up(q_len, _LONGEST_TILE))
 
     lse = by_head(upstream.lse * (LOG2_E / exponent_factor(scoring)))
-    # Fused into the stack, XLA's sum for delta takes seven times as long.
-    per_query = jnp.stack([lse, lax.optimization_barrier(by_head(-upstream.delta))], 2)
-    inputs = BackwardInputs(*tiled(query, key, value, upstream.d_out), per_query)
+    q, k, v, d_out, out = tiled(query, key, value, upstream.d_out, upstream.out)
+    inputs = BackwardInputs(q, k, v, d_out, per_query(out, d_out, lse, by_head(upstream.d_lse)))
     # For the kernels that do not clear padding themselves.
     cleared = BackwardInputs(
         *tiled(*without_padding_tokens(query, key, value, visibility)), *inputs[3:]

@@ -35,8 +35,8 @@ from jaxmask._planning.walk import Walk, column_tile, must_check, piece_of
 from jaxmask._scores.scoring import Scoring
 from jaxmask.tiling import Traversal
 
-_RING_BYTES = 128 << 10
-_WAVES = 16
+_RING_BYTES = 128 << 10  # Ample to keep the memory busy.
+_WAVES = 16  # With fewer, the last long walks run alone; with more, blocks are mostly start-up.
 _LEAST_STEPS = 4
 
 

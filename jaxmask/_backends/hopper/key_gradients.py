@@ -32,7 +32,7 @@ from jaxmask._backends.hopper.padding import Padding, clearing
 from jaxmask._backends.hopper.query_stream import QueryRings, QueryStream, Ticket
 from jaxmask._backends.hopper.query_sums import QuerySums
 from jaxmask._backends.hopper.scorer import Scorer
-from jaxmask._backends.hopper.tile import TileMask, laid_out
+from jaxmask._backends.hopper.tile import ThreadSpan, TileMask, laid_out, load_span
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients, TileGradient
 from jaxmask._backends.hopper.work_order import WorkOrder
 from jaxmask._planning.plan import Visibility
@@ -113,6 +113,7 @@ class _Kernel(NamedTuple):
     scoring: Scoring
     dk: Ref
     dv: Ref
+    span: ThreadSpan | None = None  # Once a consumer holds it in registers.
 
     def produce(self) -> None:
         if self.dq is None:
@@ -125,10 +126,11 @@ class _Kernel(NamedTuple):
         rings.queries.release_all()
         scorer, steps = Scorer(self.scoring, stream.item.sequence), stream.steps()
         clear = clearing(self.key_padding, stream.item.where, stream.item.tile, consumer, meeting)
+        kernel = self._replace(span=self._held_span(consumer) if scorer.is_bare else None)
         clear(*rings.own.wait(0))
 
         def accumulate(dk: Ref, dv: Ref) -> tuple[Ticket, Array, Array]:
-            step = functools.partial(self._step, consumer, scorer, dk, dv)
+            step = functools.partial(kernel._step, consumer, scorer, dk, dv)
             return lax.fori_loop(0, steps, step, (jnp.int32(-1), jnp.int32(0))), dk[...], dv[...]
 
         rings.queries.contribute(0)
@@ -140,6 +142,13 @@ class _Kernel(NamedTuple):
             self._send_dq(consumer, last)
         self._write(consumer, dk * scorer.scale, dv)
         finish_sending()
+
+    def _held_span(self, consumer: Array) -> ThreadSpan | None:
+        """Saves 5% on a narrow window at 64 dims. With more, the registers are worth more."""
+        (span, *_), item = self.stream.walk.clauses, self.stream.item
+        if self.dk.shape[3] > 64 or any(x.shape[1] > 1 for x in jax.tree.leaves(span)):
+            return None
+        return load_span(span, item.where, self.stream.own_tokens[1].start + consumer * ROWS)
 
     def _step(
         self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array, last: Ticket
@@ -182,6 +191,7 @@ class _Kernel(NamedTuple):
         """Gives a step's ticket, weights and their slopes, and stages the last step's dQ."""
         stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
         (q, _, per_query), first_row = rings.queries.contents(step), consumer * ROWS
+        ticket = stream.ticket(step)
         lse = load_per_column(per_query.at[0])  # Behind the products, loads wait for their turn.
         # dQ is best computed under the exponentials, if those leave it the registers: 2 to 6%.
         before, after = (None, dq) if scorer.is_bare else (dq, None)
@@ -190,9 +200,8 @@ class _Kernel(NamedTuple):
         plgpu.wgmma(products, stream.own(step)[0].at[pl.ds(first_row, ROWS)], transposed(q))
         if after is not None:
             plgpu.wgmma(after, *self._dq_factors(consumer, step - 1))
-        ticket = stream.ticket(step)
         tile = stream.tile(ticket, first_row)
-        mask = TileMask(stream.walk, tile, ticket[0])
+        mask = TileMask(stream.walk, tile, ticket[0], self.span)
         clear = clearing(self.query_padding, tile.where, column_tile(ticket[0]), consumer, meeting)
 
         if before is not None:
