@@ -1,1 +1,1 @@
-"""A small language model trained on packed documents: `python -m examples.train --help`."""
+"""Training on packed documents (`examples.train`) and generating text (`examples.generate`)."""

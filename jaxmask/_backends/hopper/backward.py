@@ -52,9 +52,8 @@ def backward(
     q, k, v, d_out, out = tiled(query, key, value, upstream.d_out, upstream.out)
     inputs = BackwardInputs(q, k, v, d_out, per_query(out, d_out, lse, by_head(upstream.d_lse)))
     # For the kernels that do not clear padding themselves.
-    cleared = BackwardInputs(
-        *tiled(*without_padding_tokens(query, key, value, visibility)), *inputs[3:]
-    )
+    q, k, v = tiled(*without_padding_tokens(query, key, value, visibility))
+    cleared = inputs._replace(q=q, k=k, v=v)
 
     operands = OperandGradients.of(others, (batch, heads, kv_len, q_len), by_key, reproducible)
     if by_key.rows == ROWS:

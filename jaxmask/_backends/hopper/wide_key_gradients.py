@@ -121,7 +121,7 @@ class _Kernel(NamedTuple):
         rings, weights, d_weights = self.scratch
         (_, d_out, _), (_, v) = rings.queries.wait(step), self.stream.own(step)
         d_weights.store(step, product(v, transposed(d_out)))
-        plgpu.wgmma(dv, *weights.wait(step), d_out)
+        plgpu.wgmma(dv, weights.wait(step)[0], d_out)
         plgpu.wgmma_wait(0)
         weights.release(step)
         rings.queries.release(step)
