@@ -61,27 +61,38 @@ def draw(results: dict[str, Any]) -> Figure:
         _draw_pass(panel, rows, peers, which)
     panels[0].set_yticks(range(len(rows)), [row["case"]["name"] for row in rows])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
-    handles = [panels[0].containers[0], *panels[0].lines]
+    handles = [panels[0].containers[0], *panels[0].lines[: len(peers)]]
     figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
-    figure.supxlabel(f"TFLOP/s over visible pairs, on an {results['device']}", fontsize="medium")
+    caption = f"TFLOP/s over visible pairs, on an {results['device']}"
+    if any(_is_wrong(row, name, which) for row in rows for name in peers for which in PASSES):
+        caption += ". A ring marks a wrong result."
+    figure.supxlabel(caption, fontsize="medium")
     return figure
 
 
 def _draw_pass(panel: Axes, rows: Sequence[Row], peers: Sequence[str], which: str) -> None:
     places, own = range(len(rows)), [row["teraflops"][which] for row in rows]
     panel.barh(places, own, height=0.66, color=_OUR_COLOUR, alpha=0.5, label=ours.NAME)
+    rings = []
     for order, name in enumerate(peers):
         label, colour, marker = _PEERS[name]
         shift = 0.11 * (order - (len(peers) - 1) / 2)  # So that equal rates hide no marker.
         rates = [_rate(row, name, which) or float("nan") for row in rows]
         style = {"color": colour, "marker": marker, "markersize": 5, "linestyle": ""}
         panel.add_line(Line2D(rates, [place + shift for place in places], label=label, **style))
+        rings += [(rates[n], n + shift) for n in places if _is_wrong(rows[n], name, which)]
+    for ring in rings:
+        panel.plot(*ring, "o", markersize=11, color=_INK, fillstyle="none")
     panel.autoscale(axis="x")
     panel.set_title(_TITLES[which], fontsize="medium", fontweight="bold")
     panel.grid(axis="x", color=_INK, alpha=0.25)
     panel.set_axisbelow(True)
     panel.tick_params(length=0)
     panel.spines[:].set_visible(False)
+
+
+def _is_wrong(row: Row, name: str, which: str) -> bool:
+    return which in row["results"].get(name, {}).get("wrong_passes", ())
 
 
 def _rate(row: Row, name: str, which: str) -> float | None:

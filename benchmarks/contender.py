@@ -1,6 +1,6 @@
 """The form in which jaxmask and every peer enter the benchmark."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,8 @@ from jaxtyping import Array
 
 from benchmarks.cases import Case
 
-# For each pass, a call that is ready to be timed. It gives the output, then any gradients.
+# For each pass, a call that is ready to be timed. It gives the output, then any gradients;
+# when decoding, each step's output.
 Calls = dict[str, Callable[[], Iterable[Array]]]
 
 
@@ -37,13 +38,26 @@ class Contender(NamedTuple):
         out, pull_back = jax.vjp(lambda *qkv: self.attend(*qkv, mask_inputs), *qkv)
         return out, *pull_back(cotangent)
 
+    def decode(
+        self, steps: Sequence[tuple[Array, Any]], key: Array, value: Array
+    ) -> tuple[Array, ...]:
+        """One step after another, each from its own query and mask inputs: XLA can merge none."""
+        attend, outs = jax.jit(self.attend), []  # Traced and lowered once.
+        for step in steps:
+            if outs:  # No part of a step starts before the last has ended.
+                outs[-1], step = jax.lax.optimization_barrier((outs[-1], step))
+            query, mask_inputs = step
+            outs.append(attend(query, key, value, mask_inputs))
+        return tuple(outs)
+
 
 class Entry(NamedTuple):
     """A contender after compiling. A library outside JAX gives this directly."""
 
     calls: Callable[[tuple[Array, ...]], Calls]  # From the operands.
     defines_padding: bool = False
+    steps: int = 1  # How many times a call runs its pass.
 
 
-# A library may offer several ways to run a case, by name. Each pass counts its fastest right one.
+# A library may offer several ways to run a case, by name. Each pass counts its fastest one.
 Entrant = Callable[[Case], Contender | Entry | Mapping[str, Contender]]

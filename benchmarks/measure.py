@@ -1,4 +1,7 @@
-"""Runs one case: checks every contender's result, then times those that are right."""
+"""Runs one case: checks every contender's result, then times them.
+
+A peer's wrong pass is timed too, and marked: leaving it out could only flatter jaxmask.
+"""
 
 import math
 import traceback
@@ -19,13 +22,14 @@ from benchmarks.timing import dispatch_milliseconds, median_milliseconds
 
 @dataclass
 class Result:
-    """How one contender did on one case. Only a status of "ok" comes with times."""
+    """How one contender did on one case."""
 
     status: Literal["ok", "cannot run", "failed", "wrong"]
     reason: str = ""
     errors: dict[str, float] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
-    dispatch_milliseconds: float | None = None  # The host's part of a call, when decoding.
+    wrong_passes: tuple[str, ...] = ()
+    dispatch_milliseconds: float | None = None  # The host's share of a step, when decoding.
     ways: dict[str, Any] = field(default_factory=dict)  # Each one's result, if there were several.
 
     def as_json(self) -> dict[str, Any]:
@@ -67,32 +71,40 @@ def measure(programs: Programs) -> dict[str, Result]:
                 results[name][way] = failure(error, name == ours.NAME)
                 # A kernel's fault spoils the device for the process. Then this raises too.
                 programs.oracle.output_error.result()(operands[:1], expected[:1], True).tolist()
-            if results[name][way].status == "ok":
+            status = results[name][way].status
+            if status == "ok" or (status == "wrong" and name != ours.NAME):
                 timed |= {(name, way, which): call for which, call in calls.items()}
     announce(None)
     for (name, way, which), outcome in median_milliseconds(timed).items():
         result = results[name][way]
         if isinstance(outcome, Exception):
             results[name][way] = failure(outcome, name == ours.NAME)
-        elif result.status == "ok":
-            result.milliseconds[which] = outcome
+        elif result.status != "failed":
+            steps = programs.entries[name][way].steps
+            result.milliseconds[which] = outcome / steps
             if programs.case.decode:
-                result.dispatch_milliseconds = dispatch_milliseconds(timed[name, way, which])
+                result.dispatch_milliseconds = (
+                    dispatch_milliseconds(timed[name, way, which]) / steps
+                )
     return {name: best_of(ways, programs.case) for name, ways in results.items()}
 
 
 def best_of(ways: dict[str, Result], case: Case) -> Result:
-    """Each pass's least time among the right ways. If a pass has none, the first failure."""
+    """Each pass's least time among the ways, right or wrong. If it has none, the first failure."""
     if len(ways) == 1:
         return next(iter(ways.values()))
     fastest = {}
     for which in case.passes:
         timed = [way for way in ways.values() if which in way.milliseconds]
         if not timed:
-            return replace(next(way for way in ways.values() if way.status != "ok"), ways=ways)
+            return replace(next(way for way in ways.values() if not way.milliseconds), ways=ways)
         fastest[which] = min(timed, key=lambda way: way.milliseconds[which])
     times = {which: way.milliseconds[which] for which, way in fastest.items()}
-    return replace(fastest[case.passes[-1]], milliseconds=times, ways=ways)
+    wrong = tuple(which for which, way in fastest.items() if which in way.wrong_passes)
+    shown = fastest[(wrong or case.passes)[-1]]
+    if not wrong:  # Its wrong pass, if it has one, lost to another way's.
+        shown = replace(shown, status="ok", reason="")
+    return replace(shown, milliseconds=times, wrong_passes=wrong, ways=ways)
 
 
 def _check(
@@ -102,11 +114,15 @@ def _check(
     if "forward_backward" in calls:
         got = tuple(calls["forward_backward"]())
         parts = programs.oracle.errors.result()(got, expected, with_padding).tolist()
-        errors = dict(zip(oracle.PARTS, parts, strict=True))
+        errors["forward_backward"] = dict(zip(oracle.PARTS, parts, strict=True))
     # The forward alone is another program, and often another kernel.
-    got = tuple(calls["forward"]())
+    got = tuple(calls["forward"]())[-1:]
     (error,) = programs.oracle.output_error.result()(got, expected[:1], with_padding).tolist()
-    return judge(errors | {"output of the forward alone": error}, programs.case)
+    errors["forward"] = {"output of the forward alone": error}
+    case = programs.case
+    wrong = tuple(which for which, parts in errors.items() if judge(parts, case).status != "ok")
+    every_part = {part: e for parts in errors.values() for part, e in parts.items()}
+    return replace(judge(every_part, case), wrong_passes=wrong)
 
 
 def judge(errors: dict[str, float], case: Case) -> Result:

@@ -21,7 +21,7 @@ from benchmarks import jobs
 from benchmarks.report import machine
 from configs.reader import ConfigError, read
 from examples.config import Config
-from examples.loop import _make_step, first_state
+from examples.loop import first_state, make_step
 from examples.model import Attention, compute_dtype
 from examples.packing import batches, pack
 from examples.text import python_documents
@@ -81,7 +81,7 @@ def prepare(config: Config, attention: Attention) -> list[Callable[[], Row]]:
     stream = batches(rows, training.rows_per_batch, training.seed)
     all_batches = jax.device_put(list(itertools.islice(stream, training.steps)))
     first = first_state(config)
-    lowered = jax.jit(_make_step(config, attention), donate_argnums=0).lower(first, all_batches[0])
+    lowered = jax.jit(make_step(config, attention), donate_argnums=0).lower(first, all_batches[0])
 
     def measure() -> Row:
         step = lowered.compile()  # In its turn, so that nothing disturbs the autotuner.

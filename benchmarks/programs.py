@@ -17,6 +17,9 @@ from benchmarks.contender import Calls, Contender, Entrant, Entry
 # For programs that only make or check results: autotuning them takes longer than running them.
 UNTUNED = {"xla_gpu_autotune_level": 0}
 
+# In one call, because Python can take as long to dispatch a call as the device to run a step.
+DECODE_STEPS = 8
+
 
 class Oracle(NamedTuple):
     """The programs that make a case's inputs and judge its results."""
@@ -30,7 +33,7 @@ class Oracle(NamedTuple):
 class Cost(NamedTuple):
     """What a case's last pass costs jaxmask besides its running time."""
 
-    compile_seconds: float  # To trace, lower and compile.
+    compile_seconds: float  # To trace, lower and compile, while other cases do the same.
     temporary_bytes: int  # Beyond the inputs, the output and the gradients.
 
     def float32_queries(self, case: Case) -> float:
@@ -73,8 +76,8 @@ def compile_case(case: Case, peers: Mapping[str, Entrant]) -> Programs:
 def compile_ours(case: Case) -> tuple[Compiled, Cost]:
     """The case's last pass."""
     began, contender = time.perf_counter(), ours.contender(case)
-    function = jax.jit(getattr(contender, case.passes[-1]))
-    program = function.lower(case.operands(), jax.eval_shape(contender.mask_inputs)).compile()
+    arguments = _arguments(case, case.operands(), jax.eval_shape(contender.mask_inputs))
+    program = jax.jit(_function(case, contender, case.passes[-1])).lower(*arguments).compile()
     return program, Cost(time.perf_counter() - began, program.memory_analysis().temp_size_in_bytes)
 
 
@@ -100,6 +103,18 @@ def start(
     return pool.submit(jax.jit(function).lower(*arguments).compile, options)
 
 
+def _function(case: Case, contender: Contender, which: str) -> Callable[..., tuple[Array, ...]]:
+    return contender.decode if case.decode else getattr(contender, which)
+
+
+def _arguments(case: Case, operands: tuple[Any, ...], mask_inputs: Any) -> tuple[Any, ...]:
+    if not case.decode:
+        return operands, mask_inputs
+    query, key, value, _ = operands
+    # Each step's are parameters of their own, so XLA cannot know that they are equal.
+    return [(query, mask_inputs)] * DECODE_STEPS, key, value
+
+
 def _entries(pool: Executor, case: Case, entrant: Entrant) -> dict[str, Entry | Exception]:
     def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -120,20 +135,20 @@ def _entry(
 ) -> Entry:
     if contender.holds_scores:  # Autotuning allocates them, so it waits for the case's turn.
         pool = _OnDemand()
-    arguments = case.operands(), jax.eval_shape(contender.mask_inputs)
+    shapes = _arguments(case, case.operands(), jax.eval_shape(contender.mask_inputs))
     mask_inputs = start(pool, contender.mask_inputs)
     programs = {
-        which: ready.get(which) or start(pool, getattr(contender, which), *arguments)
+        which: ready.get(which) or start(pool, _function(case, contender, which), *shapes)
         for which in reversed(case.passes[:1] if contender.forward_only else case.passes)
     }
     if not contender.holds_scores:
         wait(programs.values())  # So that a crash of the compiler is laid to the right library.
 
     def calls(operands: tuple[Array, ...]) -> Calls:
-        inputs = mask_inputs.result()()
+        arguments = _arguments(case, operands, mask_inputs.result()())
         return {
-            which: functools.partial(program.result(), operands, inputs)
+            which: functools.partial(program.result(), *arguments)
             for which, program in programs.items()
         }
 
-    return Entry(calls, contender.defines_padding)
+    return Entry(calls, contender.defines_padding, DECODE_STEPS if case.decode else 1)

@@ -10,7 +10,7 @@ import jax
 
 from benchmarks import ours
 from benchmarks.cases import PASSES, Case
-from benchmarks.measure import Outcome
+from benchmarks.measure import Outcome, Result
 
 # The means keep decoding apart from the forward pass of training.
 _TITLES = {"forward": "forward", "forward_backward": "+ backward", "decode": "decode"}
@@ -55,7 +55,7 @@ class Table:
         self._notes: list[str] = []
 
     def header(self) -> str:
-        tail = "backend, temporaries in float32 queries, seconds to lower and compile"
+        tail = "backend, temporaries in float32 queries"
         return (
             f"{machine()}. Times are in ms; 2.00x means that jaxmask is twice as fast.\n"
             + self._line("case", "pass", ours.NAME, "rate", self._peers, "fastest", tail)
@@ -63,35 +63,35 @@ class Table:
 
     def lines(self, row: Outcome) -> str:
         lines = [self._pass(row, which) for which in row.case.passes]
-        lines += [  # Another way hides such a loss, and the peer may be the slower for it.
-            f"  {name} with {label} is left out ({way.status}): {way.reason}"
-            for name, result in row.results.items()
-            for label, way in result.ways.items()
-            if result.status == "ok" != way.status
-        ]
-        if row.case.decode:
-            own, *peers = (
-                f"{time:.3f}" if (time := row.results[name].dispatch_milliseconds) else "-"
-                for name in (ours.NAME, *self._peers)
-            )
-            lines.append(self._line("", "host alone", own, "", [p + 8 * " " for p in peers]))
+        for name, result in row.results.items():
+            if result.milliseconds and any(way.status != "ok" for way in result.ways.values()):
+                lines += [
+                    f"  {name} with {label}: {_way(way)}" for label, way in result.ways.items()
+                ]
         return "\n".join(lines)
 
     def footer(self, rows: Sequence[Outcome]) -> str:
-        """The mean ratios, then the reasons for the dashes."""
+        """The mean ratios, then the reasons for the dashes and the stars."""
         present = {_group(row.case, which) for row in rows for which in row.case.passes}
         lines = []
         for group in (group for group in _TITLES if group in present):
             *peers, fastest = (_times(mean_ratio(rows, group, p)) for p in (*self._peers, None))
             lines.append(self._line("geometric mean", _TITLES[group], "", "", peers, fastest))
-        return "\n".join([*lines, *(f"[{n}] {note}" for n, note in enumerate(self._notes, 1))])
+        lines += [f"[{n}] {note}" for n, note in enumerate(self._notes, 1)]
+        lines += [
+            f"* {name} is wrong on {row.case.name}, and its time counts anyway: {result.reason}"
+            for row in rows
+            for name, result in row.results.items()
+            if result.wrong_passes and result.milliseconds
+        ]
+        return "\n".join(lines)
 
     def _pass(self, row: Outcome, which: str) -> str:
         case, speed, tail = row.case, rate(row, which), ""
         if row.cost and which == case.passes[-1]:
             queries, size = row.cost.float32_queries(case), row.cost.temporary_bytes
             memory = f"{size / 1e6:.1f} MB" if case.decode else f"{queries:.2f}"
-            tail = f"{row.implementation}, {memory}, {row.cost.compile_seconds:.1f} s"
+            tail = f"{row.implementation}, {memory}"
         return self._line(
             case.name,
             _TITLES[_group(case, which)],
@@ -107,8 +107,8 @@ class Table:
 
     def _time(self, row: Outcome, name: str, which: str) -> str:
         result = row.results[name]
-        if result.status == "ok":
-            return f"{result.milliseconds[which]:.3f}"
+        if which in result.milliseconds:
+            return f"{'*' if which in result.wrong_passes else ''}{result.milliseconds[which]:.3f}"
         cause = "" if result.status == "cannot run" else f" ({result.status})"
         note = f"{name}{cause}: {result.reason}"
         if note not in self._notes:
@@ -160,6 +160,12 @@ def json_document(**contents: Any) -> str:
 
 def machine() -> str:
     return f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
+
+
+def _way(way: Result) -> str:
+    times = [f"{way.milliseconds[which]:.3f}" for which in PASSES if which in way.milliseconds]
+    verdict = "right" if way.status == "ok" else f"{way.status} ({way.reason})"
+    return f"{' / '.join(times)} ms, {verdict}" if times else verdict
 
 
 def _group(case: Case, which: str) -> str:

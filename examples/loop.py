@@ -41,7 +41,7 @@ def first_state(config: Config) -> State:
 def train(config: Config, rows: Rows, state: State, attention: Attention) -> Run:
     """Trains from `state`, on batches that the config's seed fixes."""
     training = config.training
-    step = _make_step(config, attention)
+    step = make_step(config, attention)
     # A step whose result is dropped, so that the clock starts after compilation.
     jax.block_until_ready(step(state, next(batches(rows, training.rows_per_batch, 0))))
 
@@ -60,7 +60,7 @@ def train(config: Config, rows: Rows, state: State, attention: Attention) -> Run
     return Run(np.array(jax.device_get(losses)), float(tokens / seconds))
 
 
-def _make_step(config: Config, attention: Attention) -> Step:
+def make_step(config: Config, attention: Attention) -> Step:
     graph, shapes = nnx.split(nnx.eval_shape(lambda: LanguageModel(config, attention)))
     structure = jax.tree.structure(shapes)
     optimizer = _optimizer(config.training)

@@ -11,12 +11,12 @@ import jax
 import pytest
 
 import jaxmask as jm
-from benchmarks import cache, jobs, memory, model, ours, peers, report, timing
+from benchmarks import cache, compiling, jobs, measure, memory, model, ours, peers, report, timing
 from benchmarks.__main__ import main
 from benchmarks.contender import Contender
 from benchmarks.measure import Outcome, Result, best_of
 from benchmarks.peers import jax_nn
-from benchmarks.programs import Cost
+from benchmarks.programs import DECODE_STEPS, Cost, compile_ours
 from tests.test_benchmarks import CASES, CONFIGS, SUITE, exact_float32  # noqa: F401
 
 DECODE = "decode = true\ncausal = false\nlengths = [11]\n"
@@ -44,13 +44,19 @@ def timed(forward, forward_backward=None):
     return Result("ok", milliseconds={which: ms for which, ms in times.items() if ms})
 
 
+def wrong(result, which):
+    return dataclasses.replace(result, status="wrong", reason="why", wrong_passes=(which,))
+
+
 def outcome(name, **results):
     return Outcome(CASES[name], "blockwise", results, Cost(1.5, 8 * 2 * 24 * 4 * 8))
 
 
 OUTCOMES = [
-    outcome("full", jaxmask=timed(1, 4), cudnn=timed(2, 20), flex=timed(3, 4)),
-    outcome("docs", jaxmask=timed(1, 4), cudnn=Result("wrong"), flex=timed(8, 16)),
+    outcome(
+        "full", jaxmask=timed(1, 4), cudnn=timed(2, 20), flex=wrong(timed(3, 4), "forward_backward")
+    ),
+    outcome("docs", jaxmask=timed(1, 4), cudnn=Result("failed"), flex=timed(8, 16)),
     outcome("first", jaxmask=timed(1, 4), cudnn=Result("failed"), flex=Result("failed")),
     outcome("decode", jaxmask=timed(2), cudnn=timed(1), flex=timed(3)),
 ]
@@ -67,16 +73,21 @@ def test_the_means_are_against_each_fastest_peer_and_keep_decoding_apart():
     assert means == pytest.approx({"forward": 4, "forward_backward": 2, "decode": 0.5})
     footer = report.Table(list(CASES.values()), ["cudnn", "flex"]).footer(OUTCOMES)
     assert re.search(r"backward +5.00x +2.00x +2.00x", footer)
+    assert "* flex is wrong on full" in footer
 
 
-def test_each_pass_counts_the_fastest_way_that_is_right():
-    ways = {"both": timed(3, 9), "forward": timed(2), "wrong": Result("wrong", "why")}
+def test_each_pass_counts_the_fastest_way_and_marks_it_if_wrong():
+    ways = {"both": timed(3, 9), "forward": timed(2), "throws": Result("failed", "why")}
     best = best_of(ways, CASES["full"])
     assert best.milliseconds == {"forward": 2, "forward_backward": 9}
+    assert best.status == "ok"
+    best = best_of(ways | {"hasty": wrong(timed(1, 8), "forward_backward")}, CASES["full"])
     row = outcome("full", jaxmask=timed(1, 4), flex=best)
-    assert "flex with wrong is left out" in report.Table([row.case], ["flex"]).lines(row)
+    lines = report.Table([row.case], ["flex"]).lines(row)
+    for text in (" 1.000   1.00x", "*8.000   2.00x", "both: 3.000 / 9.000 ms, right", "failed"):
+        assert text in lines
     del ways["both"]
-    assert best_of(ways, CASES["full"]).status == "wrong"
+    assert best_of(ways, CASES["full"]).status == "failed"
 
 
 @pytest.mark.slow
@@ -89,7 +100,10 @@ def test_the_chart_shows_the_training_cases_and_the_peers_that_ran(tmp_path):
     words = set(re.findall(r">([^<>]+)</text>", (tmp_path / "out.svg").read_text()))
     assert words >= {"full", "docs", "first", "jaxmask", "cuDNN", "FlexAttention"}
     assert not words & {"decode", "tokamax"}
-    forward = chart.draw(json.loads(report.to_json(OUTCOMES))).axes[0]
+    forward, both = chart.draw(json.loads(report.to_json(OUTCOMES))).axes
+    assert len(forward.lines) == 2
+    _, flex, ring = both.lines
+    assert ring.get_xydata().tolist() == flex.get_xydata()[:1].tolist()
     assert forward.lines[0].get_xdata()[0] == pytest.approx(forward.patches[0].get_width() / 2)
 
 
@@ -99,15 +113,25 @@ def test_a_decoding_case_is_checked_and_timed_in_each_way(tmp_path, monkeypatch,
         return {"masked": jax_nn.xla(case), "unmasked": unmasked}
 
     monkeypatch.setitem(peers.PEERS, "rival", two_ways)
+    monkeypatch.setattr(measure, "median_milliseconds", lambda calls: dict.fromkeys(calls, 24.0))
     status, row = run(tmp_path, "--peers", "rival", suite=SUITE + DECODE)
     rival = row["results"]["rival"]
-    assert (status, list(rival["milliseconds"])) == (0, ["forward"])
+    assert (status, rival["milliseconds"]) == (0, {"forward": 24 / DECODE_STEPS})
     assert [way["status"] for way in rival["ways"].values()] == ["ok", "wrong"]
     assert list(row["terabytes_per_second"]) == ["forward"]
 
 
+def test_every_decoding_step_does_all_of_its_work(monkeypatch):
+    def attend(query, key, value, lengths):
+        return jax.lax.sin(query) * jax.lax.cos(lengths.astype(query.dtype))[:, None, None, None]
+
+    monkeypatch.setattr(ours, "contender", lambda case: Contender(attend, case.row_lengths))
+    program = compile_ours(CASES["decode"])[0].as_text()
+    assert program.count(" sine(") == program.count(" cosine(") == DECODE_STEPS
+
+
 @pytest.mark.slow
-def test_a_peer_that_is_absent_throws_or_is_wrong_gets_a_dash(tmp_path, monkeypatch, capsys):
+def test_a_peer_gets_a_dash_if_it_cannot_run_and_a_star_if_wrong(tmp_path, monkeypatch, capsys):
     def absent(case):
         raise ModuleNotFoundError(name="rival")
 
@@ -131,10 +155,11 @@ def test_a_peer_that_is_absent_throws_or_is_wrong_gets_a_dash(tmp_path, monkeypa
         "wrong": "wrong",
     }
     for result in row["results"].values():
-        assert len(result["milliseconds"]) == (2 if result["status"] == "ok" else 0)
+        assert len(result["milliseconds"]) == (2 if result["status"] in ("ok", "wrong") else 0)
+    assert row["results"]["wrong"]["wrong_passes"] == ["forward"]
     assert row["implementation"] == "blockwise"
     table = capsys.readouterr().out
-    for reason in ("rival is not installed", "ZeroDivisionError", "output of the forward alone"):
+    for reason in ("rival is not installed", "ZeroDivisionError", "* wrong is wrong on small"):
         assert reason in table
 
 
@@ -218,6 +243,15 @@ def test_the_two_models_agree_on_the_first_loss(tmp_path, capsys):
     (tmp_path / "model.toml").write_text(config)
     assert model.main([str(tmp_path / "model.toml")]) == 0
     assert "Dense attention takes" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_compiling_gives_the_ratio_of_a_stack_to_one_layer(monkeypatch, capsys):
+    monkeypatch.setattr(compiling, "CASES", [CASES["full"]])
+    assert compiling.main(["--layers", "2"]) == 0
+    one, two = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (one[1], two[1]) == ("1", "2")
+    assert float(two[6][:-1]) == pytest.approx(float(two[5]) / float(one[5]), rel=0.1)
 
 
 def job(*measurements):

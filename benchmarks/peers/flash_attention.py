@@ -29,9 +29,6 @@ def contenders(case: Case) -> Contender | dict[str, Contender]:
         }
     window = (case.window - 1, 0) if case.window else (-1, -1)
     options = {"is_causal": case.causal, "window_size": window}
-    if not (case.docs or case.lengths):
-        return Contender(lambda q, k, v, _: flash.flash_mha(q, k, v, **options), dict)
-
     longest = int(np.diff(sequence_edges(case)).max())
 
     def attend(query: Array, key: Array, value: Array, edges: Array) -> Array:
@@ -41,7 +38,15 @@ def contenders(case: Case) -> Contender | dict[str, Contender]:
         )
         return out.reshape(query.shape)
 
-    return Contender(attend, functools.partial(sequence_edges, case))
+    varlen = Contender(attend, functools.partial(sequence_edges, case))
+    if case.docs or case.lengths:
+        return varlen
+    batched = Contender(lambda q, k, v, _: flash.flash_mha(q, k, v, **options), dict)
+    if case.causal:
+        return batched
+    # Without a mask the backward has tiles of 80 queries. `flash_mha` rounds its scratch buffers
+    # to 128, so that the kernel can overrun them; `flash_mha_varlen` leaves a tile to spare.
+    return {"flash_mha_varlen": varlen, "flash_mha": batched}
 
 
 def sequence_edges(case: Case) -> Int32[np.ndarray, " sequences+1"]:
