@@ -154,6 +154,22 @@ def test_no_empty_tile_is_visited_and_no_full_one_checked(name, by_key):
     tiles.assert_tight()
 
 
+@both_ways
+@pytest.mark.parametrize(
+    ("ids", "mixed"),
+    [([9, -2, 70, 5, 0], []), ([9, -2, 70, 5, 9], [9]), ([9, -2, 70, 5, 9 + 129], [9, 9 + 129])],
+    ids=["one_run_each", "recurring", "same_hash"],
+)
+def test_ids_are_compared_only_in_rows_whose_span_may_hold_others(ids, mixed, by_key):
+    ids = documents(19, 4, 1, 29, 11, ids=ids)  # 64 columns make a table of 129 slots.
+    tiles = Tiles(rules.segments(ids), 64, 64, TileShape(8, 4, by_key), batch=1, heads=1)
+    tiles.assert_sound()
+    assert isinstance(tiles.walk.clauses[1], terms.Equal)
+    rows = zip(tiles.tickets[0, 0], tiles.steps[0, 0], strict=True)
+    compares = [must_check(tickets[:steps], 1).any() for tickets, steps in rows]
+    np.testing.assert_array_equal(compares, np.isin(ids, mixed).reshape(-1, 8).any(1))
+
+
 def stripes(b, h, p, r, widths):
     return (r + 32 * b) // widths[h] % 2 == p // widths[h] % 2
 
