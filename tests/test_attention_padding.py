@@ -3,11 +3,13 @@
 `Backend.assert_accurate` demands those zeros of every token that sees nothing or is never seen.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.checks import not_interpreted
+from tests.compiling import quick_jit
 from tests.data import documents, holes
 from tests.rules import causal, padding, prefix, segments, sliding_window
 
@@ -59,3 +61,18 @@ def test_results_are_written_where_no_tile_is_visited(backend, tokens):
         for buffer in [jnp.full(x.q.shape, jnp.nan, dtype) for _ in range(16)]:
             buffer.block_until_ready().delete()
     backend.check(rule, x)
+
+
+@not_interpreted
+def test_nan_in_padding_queries_spares_the_gradient_of_the_scale(backend):
+    x, mask = backend.inputs(TOKENS), padding(q_valid=REAL).mask()
+
+    @quick_jit
+    @jax.grad
+    def d_scale(scale, q):
+        out, _ = backend.attend(mask, scale=scale)(q, x.k, x.v)
+        return (out.astype(jnp.float32) * x.d_out).sum()
+
+    clean, dirty = (d_scale(jnp.float32(0.1), q) for q in (x.q, spoiled(x.q, REAL)))
+    assert clean != 0
+    np.testing.assert_allclose(dirty, clean, rtol=0.02, equal_nan=False)

@@ -91,7 +91,7 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
 
 
 def shapes_for(platform: str, q_len: int, kv_len: int, kinds: list[Kind]) -> set[TileShape]:
-    """Every shape that a backend on `platform` may ask for."""
+    """The shapes that a backend on `platform` may ask for, except those for decoding and scores."""
     kernels = {query_gradient_tile(kind)[0] for kind in kinds}
     for dim in (64, 128, 256):
         kernels |= {backward_tile(dim), *(forward_tile(dim, kind)[0] for kind in kinds)}

@@ -161,10 +161,13 @@ def _runs_of_span(span: Span, shape: TileShape) -> tuple[Array, Array, Array]:
     # A walk has no empty run before a live one, so an empty first run is left out.
     run = jnp.arange(3, dtype=jnp.int32) + (full_begin == begin[..., None])
 
-    edges = begin[..., None], full_begin, full_end, end[..., None]
+    edges = [
+        jnp.broadcast_to(x, run.shape)
+        for x in (begin[..., None], full_begin, full_end, end[..., None])
+    ]
 
     def edge(run: Array) -> Array:
-        return lax.select_n(jnp.minimum(run, 3), *jnp.broadcast_arrays(*edges, run)[:4])
+        return lax.select_n(jnp.minimum(run, 3), *edges)
 
     return (edge(run) << CLAUSE_BITS) | (run != 1), edge(run + 1), end - begin
 

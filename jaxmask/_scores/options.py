@@ -46,8 +46,9 @@ class ScoreOptions:
             traced = self.traced_scale.astype(wide)
             constant = lax.stop_gradient(traced)
             size = jnp.where(constant == 0, 1, jnp.abs(constant))[None]
-            sign = jnp.sign(constant) + (traced - constant) / size
-            query = (query.astype(wide) * sign).astype(query.dtype)
+            finite = jnp.where(jnp.isfinite(query), query, 0).astype(wide)  # Padding may hold NaN.
+            signed = query.astype(wide) * jnp.sign(constant) + finite * ((traced - constant) / size)
+            query = signed.astype(query.dtype)
         elif self.fixed_scale <= 0:
             query = query * (-1 if self.fixed_scale else 0)
         rng, shared = self.dropout_rng, self.broadcast_dropout

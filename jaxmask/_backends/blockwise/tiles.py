@@ -27,6 +27,8 @@ Tiled: TypeAlias = Float[Array, "batch tiles kv_heads rows dim"]
 
 @pytree
 class Lazy:
+    """Stands for a tiled array. `cut(sequences, index)` makes one tile from the original."""
+
     sequences: Int32[Array, "batch"]
     cut: Callable[[Array, Array], Array] = static()
     shape: tuple[int, ...] = static()

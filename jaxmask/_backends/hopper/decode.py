@@ -22,12 +22,12 @@ from jaxmask._backends.hopper.head_packing import HeadPacking
 from jaxmask._backends.hopper.key_stream import stream_keys
 from jaxmask._backends.hopper.launch import CONSUMERS, bundled, launch, specialise, tileable
 from jaxmask._backends.hopper.merge import THREADS, merge
-from jaxmask._backends.hopper.padding import clear
+from jaxmask._backends.hopper.padding import Padding, clear
 from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.softmax import OnlineSoftmax
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out
 from jaxmask._backends.hopper.work_order import Item
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value, real_tokens
+from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value
 from jaxmask._device import multiprocessors
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import decode_tile
@@ -60,9 +60,7 @@ def forward(
     width = walk.shape.columns
     q = pad_axis(packing.queries(query), 3, dim)
     k, v = tileable(key, width, dim), tileable(value, width, value_dim)
-    real = real_tokens(visibility.by_key, kv_heads)
-    if real is not None:
-        real = pad_axis(real.astype(jnp.int32), 2, round_up(k.shape[1], width))
+    padding = Padding.of(visibility.by_key, kv_heads, width)
 
     row_tiles = tile_count(q.shape[2], ROWS)
     splits = _splits(batch, kv_heads * row_tiles, tile_count(k.shape[1], width))
@@ -84,7 +82,7 @@ def forward(
         jax.ShapeDtypeStruct((*parts, q.shape[2], round_up(value_dim, THREADS)), jnp.float32),
         jax.ShapeDtypeStruct((2, *parts, row_tiles * ROWS), jnp.float32),
     )
-    bundle, unbundle = bundled((walk, real))
+    bundle, unbundle = bundled((walk, padding and padding.real))
 
     def body(bundle: Ref, *refs: Any) -> None:
         sequence, split, row_tile, head = map(jnp.int32, order[lax.axis_index("block")])

@@ -59,6 +59,7 @@ def forward(
         staging=staging_for(v, consumers, most=128),
         meeting=plgpu.Barrier(num_arrivals=consumers),
     )
+    assert scratch.rings.values.slots > 1, "A step waits for its values while it holds the last."
     outputs = (
         jax.ShapeDtypeStruct((*q.shape[:3], value_dim), q.dtype),
         jax.ShapeDtypeStruct((2, batch, heads, walk.row_tiles * rows), jnp.float32),

@@ -233,7 +233,7 @@ class _Kernel(NamedTuple):
             self.stream.item.sequence, head, column_tile(ticket) * tiles + consumer * (tiles - 1)
         ]
         staged, first = self.scratch.staging.at[consumer], columns.start >> 3
-        # Below 128 dims, the second consumer's first strips are the first consumer's last.
+        # If the two parts exceed the step's dQ, the second repeats some or all of the first.
         repeated = (CONSUMERS * _DQ_COLUMNS // tiles - self.dk.shape[3]) // LANES
         plgpu.commit_smem()
         if repeated:

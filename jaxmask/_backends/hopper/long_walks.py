@@ -43,6 +43,7 @@ class LongWalks(NamedTuple):
         index, walks = jnp.arange(order.size, dtype=jnp.int32), min(_MOST_WALKS, order.size)
         counts, item = by_group(walk.step_counts, group).astype(jnp.float32), order.item(index)
         steps = counts.mean(2)[*shared_index(counts, item.where), item.tile] * group
+        steps = jnp.broadcast_to(steps, index.shape)
         is_long = steps > jnp.maximum(steps.sum() / (_WAVES * multiprocessors()), _LEAST_STEPS)
         rank = jnp.cumsum(is_long, dtype=jnp.int32) - 1
         is_cut = is_long & (rank < walks)
