@@ -158,10 +158,11 @@ def occurrences(term: Equal) -> tuple[Span, RowFlags]:
     starts = (column_ids != jnp.roll(column_ids, 1, -1)) | (index == 0)
     ends = (column_ids != jnp.roll(column_ids, -1, -1)) | (index == columns - 1)
     slot = jnp.where(starts | ends, column_ids % slots, slots)
-    marks = jnp.stack(jnp.broadcast_arrays(index, -index, jnp.where(starts, -index, columns)), -1)
+    # `~` turns a least into a greatest. Not `-`: ptxas can drop a minus from a chain of minima.
+    marks = jnp.stack(jnp.broadcast_arrays(index, ~index, jnp.where(starts, ~index, columns)), -1)
     sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
     table = jnp.full((batch, slots, 3), columns, jnp.int32)
     found = table.at[sequence, slot].min(marks, mode="drop")[sequence, row_ids % slots]
-    first, last, last_start = found[..., 0], -found[..., 1], -found[..., 2]
+    first, last, last_start = found[..., 0], ~found[..., 1], ~found[..., 2]
     is_own_run = (first == last_start) & (column_ids[sequence, first] == row_ids)
     return Span(first[:, None], last[:, None]), (is_own_run | (last < first))[:, None]
