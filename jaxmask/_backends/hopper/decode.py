@@ -17,7 +17,15 @@ from jaxtyping import Array
 
 from jaxmask._arrays import pad_axis, round_up, tile_count
 from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices, send
-from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, by_row, product, transposed
+from jaxmask._backends.hopper.fragments import (
+    ROWS,
+    Ref,
+    accumulator,
+    by_row,
+    per_row_of,
+    product,
+    transposed,
+)
 from jaxmask._backends.hopper.head_packing import HeadPacking
 from jaxmask._backends.hopper.key_stream import stream_keys
 from jaxmask._backends.hopper.launch import CONSUMERS, bundled, launch, specialise, tileable
@@ -37,7 +45,7 @@ from jaxmask.tiling import Traversal
 
 _RING_BYTES = 128 << 10  # Ample to keep the memory busy.
 _WAVES = 16  # With fewer, the last long walks run alone; with more, blocks are mostly start-up.
-_LEAST_STEPS = 4
+_LEAST_STEPS = 8  # A shorter piece is mostly start-up too.
 
 
 class _Scratch(NamedTuple):
@@ -87,8 +95,12 @@ def forward(
     def body(bundle: Ref, *refs: Any) -> None:
         sequence, split, row_tile, head = map(jnp.int32, order[lax.axis_index("block")])
         item = Item(sequence, head, jnp.int32(0))
-        kernel = _Kernel(item, packing.group, row_tile * ROWS, split, *unbundle(bundle), *refs)
-        specialise(kernel.produce, kernel.consume)
+        walk, real = unbundle(bundle)
+        steps = walk.steps(item.where, item.tile)
+        pieces = jnp.clip(lax.div(steps, jnp.int32(_LEAST_STEPS)), 1, splits)
+        own = split, *piece_of(steps, split, pieces)
+        kernel = _Kernel(item, packing.group, row_tile * ROWS, *own, walk, real, *refs)
+        lax.cond(kernel.steps > 0, lambda: specialise(kernel.produce, kernel.consume), kernel.idle)
 
     run = launch(body, "jaxmask_decode", len(order), outputs, scratch)
     out, lse = run(bundle, q, k, v, laid_out(packing.scoring(scoring), walk.shape))
@@ -97,7 +109,7 @@ def forward(
 
 
 def _splits(batch: int, blocks_per_sequence: int, tiles: int) -> int:
-    """Into how many pieces to cut each walk.
+    """Into how many pieces to cut each walk at most.
 
     Those of one sequence are alike, and should fill the GPU exactly once. Sequences differ in
     length, and even out only over several waves of blocks.
@@ -111,6 +123,8 @@ class _Kernel(NamedTuple):
     group: int
     first_row: Array
     split: Array
+    first_step: Array  # In the whole walk.
+    steps: Array
     walk: Walk
     real: Ref | None  # Zero for the keys that are padding.
     q: Ref
@@ -122,12 +136,14 @@ class _Kernel(NamedTuple):
     scratch: _Scratch
 
     def produce(self) -> None:
-        item, scratch, (first, count) = self.item, self.scratch, self._own_steps()
-        rows = self._stored_rows()
+        item, scratch, rows = self.item, self.scratch, self._stored_rows()
         queries = scratch.queries.at[pl.ds(0, rows.size)]
         plgpu.copy_gmem_to_smem(self.q.at[*item.where, rows], queries, scratch.queries_arrived)
         streams = (self.k, scratch.keys), (self.v, scratch.values)
-        steps, start = (jnp.int32(0), count), self.walk.seek(item.where, item.tile, first)
+        steps, start = (
+            (jnp.int32(0), self.steps),
+            self.walk.seek(item.where, item.tile, self.first_step),
+        )
         stream_keys(self.walk, item, self.k.shape[2], streams, scratch.tickets, steps, start)
 
     def consume(self, consumer: Array) -> None:
@@ -135,7 +151,7 @@ class _Kernel(NamedTuple):
         for slot in range(0, scratch.keys.slots, CONSUMERS):
             scratch.keys.release(slot + consumer)
             scratch.values.release(slot + consumer)
-        turns = lax.div(self._own_steps()[1] - consumer + (CONSUMERS - 1), jnp.int32(CONSUMERS))
+        turns = lax.div(self.steps - consumer + (CONSUMERS - 1), jnp.int32(CONSUMERS))
 
         def accumulate(out: Ref) -> tuple[OnlineSoftmax, Array]:
             def turn(n: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
@@ -145,13 +161,16 @@ class _Kernel(NamedTuple):
 
         plgpu.barrier_wait(scratch.queries_arrived)
         softmax, out = pl.run_scoped(accumulate, accumulator(self.v.shape[3]))
-        own = *self.item.where, self.split * CONSUMERS + consumer
-        destination = self.out.at[*own, self._stored_rows()]
+        destination = self.out.at[*self._part(consumer), self._stored_rows()]
         out, lse_parts = softmax.finish(out, scorer)
         send(out, scratch.staging.at[consumer], destination)
-        for part, values in enumerate(lse_parts):
-            self.lse[part, *own, pl.ds(self.first_row, ROWS)] = values
+        self._store_lse(consumer, *lse_parts)
         finish_sending()
+
+    def idle(self) -> None:
+        """Marks the block's parts as empty, and leaves their outputs unwritten."""
+        for consumer in range(CONSUMERS):
+            self._store_lse(consumer, per_row_of(-jnp.inf), per_row_of(-jnp.inf))
 
     def _step(self, scorer: Scorer, step: Array, softmax: OnlineSoftmax, out: Ref) -> OnlineSoftmax:
         queries, _, keys, tickets, values, _ = self.scratch
@@ -176,9 +195,12 @@ class _Kernel(NamedTuple):
         values.release(step)
         return softmax
 
-    def _own_steps(self) -> tuple[Array, Array]:
-        splits = jnp.int32(self.out.shape[2] // CONSUMERS)
-        return piece_of(self.walk.steps(self.item.where, self.item.tile), self.split, splits)
+    def _part(self, consumer: Array | int) -> tuple[Array, ...]:
+        return *self.item.where, self.split * CONSUMERS + consumer
+
+    def _store_lse(self, consumer: Array | int, peak: Array, rest: Array) -> None:
+        own = *self._part(consumer), pl.ds(self.first_row, ROWS)
+        self.lse[0, *own], self.lse[1, *own] = peak, rest
 
     def _stored_rows(self) -> Any:
         """The other rows of the product hold garbage, which reaches no other row."""

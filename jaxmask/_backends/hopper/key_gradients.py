@@ -66,11 +66,11 @@ def key_gradients(
     sums = QuerySums.of(q, queries) if with_dq else None
     long_walks = LongWalks.of(order, walk, inputs) if with_dq else None
 
-    def body(inputs: BackwardInputs, walk: Walk, table: Ref | None, *refs: Any) -> None:
+    def body(inputs: BackwardInputs, walk: Walk, jobs: Ref | None, *refs: Any) -> None:
         *refs_before, tiles, scratch = refs
         index, piece, totals = lax.axis_index("block"), None, None
         if long_walks is not None:
-            index, piece, totals = long_walks.job(table, index)
+            index, piece, totals = long_walks.job(jobs, index)
 
         @pl.when(long_walks is None or index >= 0)
         def _() -> None:
@@ -87,11 +87,11 @@ def key_gradients(
         mailbox=plgpu.SMEM((1,), jnp.int32),
     )
     outputs = *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)), sums and sums.tiles
-    blocks = order.size if long_walks is None else long_walks.blocks
+    blocks = order.size if long_walks is None else long_walks.jobs.shape[1]
     dk, dv, tiles = launch(body, "jaxmask_key_gradients", blocks, outputs, scratch)(
         inputs,
         walk,
-        long_walks and long_walks.table,
+        long_walks and long_walks.jobs,
         Padding.of(visibility.by_query, heads, queries),
         Padding.of(visibility.by_key, kv_heads, keys),
         laid_out(scoring, shape),

@@ -43,7 +43,9 @@ def merge(
             new_peak = jnp.maximum(peak, lses[0, *own])
             fade = jnp.exp(peak - new_peak)
             share = jnp.exp((lses[0, *own] - new_peak) + lses[1, *own])
-            return weighted * fade + outs[own] * share, new_peak, total * fade + share
+            shares = jnp.full(dim, share)
+            added = jnp.where(shares == 0, 0, outs[own] * shares)  # An empty part is unwritten.
+            return weighted * fade + added, new_peak, total * fade + share
 
         sink: Any = -jnp.inf if sinks is None else sinks[shared_index(sinks, (sequence, head))]
         peak = jnp.maximum(jnp.float32(sink), lowest)

@@ -55,7 +55,7 @@ class QueryStream(NamedTuple):
     inputs: BackwardInputs
     walk: Walk
     rings: QueryRings
-    piece: tuple[Array, Array] | None = None  # The block takes piece `i` of `n` of each walk.
+    piece: tuple[Array, Array] | None = None  # The block takes piece `i` of `n` of all its steps.
 
     @property
     def own_tokens(self) -> tuple[Any, ...]:
@@ -112,12 +112,27 @@ class QueryStream(NamedTuple):
         """Calls `body(head, skipped, first_step, end)` for each head. Gives the number of steps."""
         group = self.inputs.q.shape[2] // self.inputs.k.shape[2]
 
-        def one(member: Array, first_step: Array) -> Array:
-            head = self.item.head * group + member
-            skipped, steps = None, self.walk.steps((self.item.sequence, head), self.item.tile)
-            if self.piece is not None:
-                skipped, steps = piece_of(steps, *self.piece)
-            body(head, skipped, first_step, first_step + steps)
-            return first_step + steps
+        def steps_of(member: Array) -> Array:
+            where = self.item.sequence, self.item.head * group + member
+            return self.walk.steps(where, self.item.tile)
 
-        return lax.fori_loop(jnp.int32(0), jnp.int32(group), one, jnp.int32(0))
+        def over_group(add: Callable[[Array, Array], Array]) -> Array:
+            return lax.fori_loop(jnp.int32(0), jnp.int32(group), add, jnp.int32(0))
+
+        def whole(member: Array, first_step: Array) -> Array:
+            end = first_step + steps_of(member)
+            body(self.item.head * group + member, None, first_step, end)
+            return end
+
+        if self.piece is None:
+            return over_group(whole)
+        start, count = piece_of(over_group(lambda n, total: total + steps_of(n)), *self.piece)
+
+        def part(member: Array, before: Array) -> Array:
+            after = before + steps_of(member)
+            first_step, end = (jnp.clip(x - start, 0, count) for x in (before, after))
+            body(self.item.head * group + member, jnp.maximum(start - before, 0), first_step, end)
+            return after
+
+        over_group(part)
+        return count
