@@ -28,10 +28,8 @@ class Visibility:
 
     def kind(self, group: int, plain: bool) -> Kind:
         """For a call with `group` query heads to a key head, and perhaps `plain` scores."""
-        span = self.by_query
-        is_long = (
-            isinstance(span, Span) and min(span.band[1] - span.band[0] + 1, self.kv_len) >= LONG
-        )
+        low, high = self.by_query.band if isinstance(self.by_query, Span) else (0, 0)
+        is_long = min(high - low + 1, self.kv_len) >= LONG
         is_shared = all(x.shape[1] == 1 for x in jax.tree.leaves(self.by_query))
         return Kind(group if is_shared else 1, is_long, plain and is_regular(self.by_query))
 

@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif("not config.option.compile", reason="needs --compile"),
 ]
 
-TOKENS = 2048
+TOKENS = 8192
 IDS = np.arange(2 * TOKENS).reshape(2, TOKENS) // 300
 LENGTHS = np.array([100, 2000])
 
@@ -34,7 +34,7 @@ MAIN_CONFIGURATIONS = {
     "prefix-128": (128, lambda: jm.causal() | jm.prefix(LENGTHS), {}),
     "first-keys-128": (128, lambda: jm.sliding_window(512) | (jm.causal() & jm.prefix(4)), {}),
     "function-128": (128, lambda: jm.from_fn(lambda b, h, p, r: (p - r) % 3 == h), {}),
-    "alibi-128": (128, jm.causal, {"score_fn": jm.alibi(8)}),
+    "alibi-128": (128, jm.causal, {"score_fn": jm.alibi(32)}),
     "reproducible-128": (128, jm.causal, {"reproducible": True}),
     "softcap-128": (128, lambda: jm.sliding_window(512), {"softcap": 50.0}),
 }
@@ -56,7 +56,7 @@ def test_no_spills_and_no_serialised_products(name):
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, pull_back(d_out)
 
-    q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (8, 2))
+    q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (32, 8))
     assembly = assemble(forward_and_backward, q, kv, kv, q, make_mask())
     assert_fast(assembly, kernels=4)
 
@@ -75,7 +75,7 @@ def test_a_step_of_decoding_has_no_spills_and_copies_no_cache(dim):
     def step(q, k, v, lengths):
         return jm.attention(q, k, v, jm.padding(kv_lengths=lengths), implementation="pallas")
 
-    q, kv = (jax.ShapeDtypeStruct((2, *n, dim), jnp.bfloat16) for n in ((1, 8), (32 * TOKENS, 2)))
+    q, kv = (jax.ShapeDtypeStruct((2, *n, dim), jnp.bfloat16) for n in ((1, 8), (8 * TOKENS, 2)))
     assembly = assemble(step, q, kv, kv, LENGTHS)
     assert_fast(assembly, kernels=2)
     assert assembly.temporary_bytes < kv.size // 2

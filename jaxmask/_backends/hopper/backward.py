@@ -63,9 +63,8 @@ def backward(
         dq, dk, dv = key_gradients(inputs, visibility, by_key, scoring, operands, with_dq=with_dq)
     d_operands = operands.collect()
     if dq is None:
-        by_query, together = query_gradient_tile(
-            visibility.kind(heads // key.shape[2], scoring.is_plain)
-        )
+        kind = visibility.kind(heads // key.shape[2], scoring.is_plain)
+        by_query, together = query_gradient_tile(kind)
         sizes = batch, heads, q_len, kv_len
         operands = OperandGradients.of(along_keys, sizes, by_query, reproducible)
         dq = query_gradients(cleared, visibility.walk(by_query), together, scoring, operands)

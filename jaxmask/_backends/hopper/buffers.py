@@ -105,10 +105,8 @@ def meet(barrier: Ref) -> None:
     plgpu.barrier_wait(barrier)
 
 
-def send(
-    result: Float[Array, "rows columns"], staging: Ref, destination: Ref, *, add: bool = False
-) -> None:
-    """Starts writing or adding `result` to global memory, in pieces as wide as `staging`.
+def send(result: Float[Array, "rows columns"], staging: Ref, destination: Ref) -> None:
+    """Starts writing `result` to global memory, in pieces as wide as `staging`.
 
     The destination may have fewer rows.
     """
@@ -118,9 +116,7 @@ def send(
         staging[...] = result[:, start : start + width].astype(staging.dtype)
         plgpu.commit_smem()
         piece = destination.at[:, pl.ds(start, width)]
-        plgpu.copy_smem_to_gmem(
-            staging.at[: piece.shape[0]], piece, reduction_op="add" if add else None
-        )
+        plgpu.copy_smem_to_gmem(staging.at[: piece.shape[0]], piece)
 
 
 def finish_sending() -> None:

@@ -75,7 +75,7 @@ def forward(
     # Heads run fastest: neighbouring blocks then read neighbouring memory.
     order = Traversal((batch, splits, row_tiles, kv_heads))
     fitting = _RING_BYTES // (width * (dim + value_dim) * dtype.itemsize)
-    stages = 1 << fitting.bit_length() - 1
+    stages = 1 << (fitting.bit_length() - 1)
     piece = math.gcd(value_dim, 128 if dim + value_dim <= 256 else 64)
     scratch = _Scratch(
         queries=matrices((ROWS, dim), dtype),
@@ -140,10 +140,8 @@ class _Kernel(NamedTuple):
         queries = scratch.queries.at[pl.ds(0, rows.size)]
         plgpu.copy_gmem_to_smem(self.q.at[*item.where, rows], queries, scratch.queries_arrived)
         streams = (self.k, scratch.keys), (self.v, scratch.values)
-        steps, start = (
-            (jnp.int32(0), self.steps),
-            self.walk.seek(item.where, item.tile, self.first_step),
-        )
+        steps = jnp.int32(0), self.steps
+        start = self.walk.seek(item.where, item.tile, self.first_step)
         stream_keys(self.walk, item, self.k.shape[2], streams, scratch.tickets, steps, start)
 
     def consume(self, consumer: Array) -> None:

@@ -138,8 +138,8 @@ class _Kernel(NamedTuple):
             queries.release(0, when=step == end - 1)
             scores = mask.apply(scorer.scores(products, tile))
             softmax, fade = softmax.rise(scores, scorer)
-            # Done before the exponentials, the rescaling hides among them: 2 to 7% faster.
             clear(*values.wait(step))
+            # Done before the exponentials, the rescaling hides among them: 2 to 7% faster.
             if last_weights is not None:
                 so_far = out[...]
                 values.release(step - 1)

@@ -144,9 +144,9 @@ class _Kernel(NamedTuple):
         finish_sending()
 
     def _held_span(self, consumer: Array) -> ThreadSpan | None:
-        """Saves 5% on a narrow window at 64 dims. With more, the registers are worth more."""
-        (span, *_), item = self.stream.walk.clauses, self.stream.item
-        if self.dk.shape[3] > 64 or any(x.shape[1] > 1 for x in jax.tree.leaves(span)):
+        """Saves 5% on a narrow window at 64 dims. Elsewhere the registers are worth more."""
+        (span, *others), item = self.stream.walk.clauses, self.stream.item
+        if others or self.dk.shape[3] > 64 or any(x.shape[1] > 1 for x in jax.tree.leaves(span)):
             return None
         return load_span(span, item.where, self.stream.own_tokens[1].start + consumer * ROWS)
 
@@ -249,9 +249,8 @@ class _Kernel(NamedTuple):
             meet(self.scratch.meeting)
             sequence, keys, head = stream.own_tokens
             tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
-            for total, buffer, out in zip(
-                (dk, dv), stream.rings.own.contents(0), (self.dk, self.dv), strict=True
-            ):
+            buffers, outs = stream.rings.own.contents(0), (self.dk, self.dv)
+            for total, buffer, out in zip((dk, dv), buffers, outs, strict=True):
                 buffer[mine] = total.astype(out.dtype)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(buffer.at[mine], out.at[tokens])

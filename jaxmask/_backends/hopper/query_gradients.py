@@ -70,10 +70,8 @@ class _Kernel(NamedTuple):
             plgpu.wgmma(d_weights, d_out, transposed(*values.contents(step)))
             ticket = tickets[keys.slot(step)]
             tile = Tile(share.where, share.first_row, column_tile(ticket) * width, width)
-            mask, gradient = (
-                TileMask(walk, tile, ticket, span),
-                TileGradient(scorer, self.operands, 0, tile),
-            )
+            mask = TileMask(walk, tile, ticket, span)
+            gradient = TileGradient(scorer, self.operands, 0, tile)
             finished = plgpu.wgmma_accumulator_load(products, wait_n=1)
             _, slopes = gradient.weigh(finished, mask, tile.spread(lse, 0))
             shift = tile.spread(minus_delta, 0)

@@ -36,11 +36,8 @@ class QueryRings(NamedTuple):
     @classmethod
     def of(cls, inputs: BackwardInputs, shape: TileShape, contributors: int = 0) -> "QueryRings":
         """A step's readers wait for so many `contributors` besides the producer."""
-        (keys, queries), dims, dtype = (
-            shape[:2],
-            (inputs.k.shape[3], inputs.v.shape[3]),
-            inputs.q.dtype,
-        )
+        (keys, queries), dtype = shape[:2], inputs.q.dtype
+        dims = inputs.k.shape[3], inputs.v.shape[3]
         streamed = [matrices((_STAGES, queries, dim), dtype) for dim in dims]
         streamed.append(plgpu.SMEM((_STAGES, 2, queries), jnp.float32))
         return cls(
@@ -95,12 +92,8 @@ class QueryStream(NamedTuple):
             return following
 
         def load_head(head: Array, skipped: Array | None, first_step: Array, end: Array) -> None:
-            where = sequence, head
-            start = (
-                self.walk.start(where, tile)
-                if skipped is None
-                else self.walk.seek(where, tile, skipped)
-            )
+            row = (sequence, head), tile
+            start = self.walk.start(*row) if skipped is None else self.walk.seek(*row, skipped)
             lax.fori_loop(first_step, end, functools.partial(load, head), start)
 
         rings.own.fill(0, inputs.k.at[self.own_tokens], inputs.v.at[self.own_tokens])

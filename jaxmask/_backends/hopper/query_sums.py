@@ -36,9 +36,8 @@ class QuerySums(NamedTuple):
         """A step has so many `queries`."""
         batch, tokens, heads, dim = q.shape
         steps, runs = tile_count(tokens, queries), dim // LANES * _RUNS_PER_STRIP
-        tiles = jax.ShapeDtypeStruct(
-            (batch, heads, steps * queries // ROWS, runs, _RUN), jnp.float32
-        )
+        shape = batch, heads, steps * queries // ROWS, runs, _RUN
+        tiles = jax.ShapeDtypeStruct(shape, jnp.float32)
         return cls(tiles, jax.new_ref(jnp.zeros((batch, heads, steps), jnp.int32)))
 
     @property
@@ -57,9 +56,10 @@ class QuerySums(NamedTuple):
                 own[...] = jnp.zeros(own.shape, jnp.float32)
             counter.add(state, mailbox, _ZEROED, publish=True)
 
-        lax.while_loop(
-            lambda n: (n > 0) & (n < _ZEROED), lambda _: counter.add(state, mailbox), seen
-        )
+        def is_being_zeroed(state: Array) -> Array:
+            return (state > 0) & (state < _ZEROED)
+
+        lax.while_loop(is_being_zeroed, lambda _: counter.add(state, mailbox), seen)
 
     def rounded(self, scale: Float[Array, "#batch"], like: Query) -> Query:
         (batch, tokens, heads, dim), per_step = like.shape, self.tiles_per_step
@@ -70,9 +70,8 @@ class QuerySums(NamedTuple):
 
             def load() -> Array:
                 own = (strips.at[sequence, head, tile, n] for n in range(dim // LANES))
-                return jnp.concatenate(
-                    [plgpu.load(x, layout=MATRIX, optimized=False) for x in own], 1
-                )
+                loaded = [plgpu.load(x, layout=MATRIX, optimized=False) for x in own]
+                return jnp.concatenate(loaded, axis=1)
 
             is_used = states[sequence, head, lax.div(tile, jnp.int32(per_step))] != 0
             total = lax.cond(is_used, load, lambda: matrix_of(0, dim))
@@ -80,13 +79,9 @@ class QuerySums(NamedTuple):
             send(total * scale[shared_index(scale, (sequence,))], staged, destination)
             finish_sending()
 
-        sizes, output = (
-            (batch, tile_count(tokens, ROWS), heads),
-            jax.ShapeDtypeStruct(like.shape, like.dtype),
-        )
-        run = launch_plain(
-            body, "jaxmask_round_sums", sizes, output, matrices((ROWS, dim), like.dtype)
-        )
+        sizes, staged = (batch, tile_count(tokens, ROWS), heads), matrices((ROWS, dim), like.dtype)
+        output = jax.ShapeDtypeStruct(like.shape, like.dtype)
+        run = launch_plain(body, "jaxmask_round_sums", sizes, output, staged)
         return run(strips, jax.freeze(self.states), scale)
 
 

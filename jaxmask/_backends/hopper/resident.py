@@ -134,9 +134,7 @@ class Resident(NamedTuple):
         return carry[0] < self.order.size
 
     def _share(self, item: Item, consumer: Array | int) -> Share:
-        index, together = (
-            jnp.int32(consumer),
-            jnp.int32(self.sources[0].shape[2] // self.order.heads),
-        )
+        index = jnp.int32(consumer)
+        together = jnp.int32(self.sources[0].shape[2] // self.order.heads)
         first_row = item.tile * self.walk.shape.rows + lax.div(index, together) * ROWS
         return Share(item.sequence, item.head * together + lax.rem(index, together), first_row)

@@ -73,11 +73,8 @@ class Scorer:
 
         def times(d_scores: Array, slope: Array) -> Array:
             # Unless it is a constant, a slope may be NaN on a hidden pair.
-            return (
-                jnp.where(scores == -jnp.inf, 0, d_scores * slope)
-                if slope.ndim
-                else d_scores * slope
-            )
+            product = d_scores * slope
+            return jnp.where(scores == -jnp.inf, 0, product) if slope.ndim else product
 
         return scores, lambda d_scores: [times(d_scores, slope) for slope in slopes]
 

@@ -89,10 +89,8 @@ class Tile(NamedTuple):
         of_thread, constant = self.split_columns()
         # The zero keeps the sums in this order, so that no table of them is hoisted and spilled.
         zero = opaque_zero(self.first_column >> 1)
-        row, column = (
-            (self.first_row + row) ^ zero,
-            ((self.first_column + of_thread) ^ zero) + constant,
-        )
+        row = (self.first_row + row) ^ zero
+        column = ((self.first_column + of_thread) ^ zero) + constant
         if self.rows_per_query > 1:
             row = lax.div(row, jnp.full_like(row, self.rows_per_query))
         return (column, row) if self.by_key else (row, column)

@@ -89,11 +89,8 @@ class _Kernel(NamedTuple):
 
         @pl.when(consumer == 1)
         def _() -> None:
-            send(
-                total(self._add_dv, v.shape[1], rings.queries, weights),
-                v,
-                self.dv.at[stream.own_tokens],
-            )
+            dv = total(self._add_dv, v.shape[1], rings.queries, weights)
+            send(dv, v, self.dv.at[stream.own_tokens])
 
         finish_sending()
 
@@ -102,10 +99,8 @@ class _Kernel(NamedTuple):
         (q, _, per_query), (k, _) = rings.queries.wait(step), stream.own(step)
         ticket = stream.ticket(step)
         tile = stream.tile(ticket, 0)
-        mask, gradient = (
-            TileMask(stream.walk, tile, ticket[0]),
-            TileGradient(scorer, self.operands, 0, tile),
-        )
+        mask = TileMask(stream.walk, tile, ticket[0])
+        gradient = TileGradient(scorer, self.operands, 0, tile)
         lse, minus_delta = (tile.spread(load_per_column(per_query.at[n]), 1) for n in range(2))
 
         weights, slopes = gradient.weigh(product(k, transposed(q)), mask, lse)
