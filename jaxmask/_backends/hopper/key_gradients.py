@@ -192,8 +192,9 @@ class _Kernel(NamedTuple):
         stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
         (q, _, per_query), first_row = rings.queries.contents(step), consumer * ROWS
         ticket = stream.ticket(step)
-        lse = load_per_column(per_query.at[0])  # Behind the products, loads wait for their turn.
-        # dQ is best computed under the exponentials, if those leave it the registers: 2 to 6%.
+        # If the scores leave the registers for it, the lse is loaded ahead of the products, and dQ
+        # is computed under the exponentials. Each gains 2 to 10%.
+        early_lse = load_per_column(per_query.at[0]) if scorer.is_bare else None
         before, after = (None, dq) if scorer.is_bare else (dq, None)
         if before is not None:
             plgpu.wgmma(before, *self._dq_factors(consumer, step - 1))
@@ -206,6 +207,7 @@ class _Kernel(NamedTuple):
 
         if before is not None:
             query_sums.stage(plgpu.wgmma_accumulator_load(before, wait_n=1), staging.at[consumer])
+        lse = load_per_column(per_query.at[0]) if early_lse is None else early_lse
         finished = plgpu.wgmma_accumulator_load(products, wait_n=0 if after is None else 1)
         gradient = TileGradient(scorer, self.operands, consumer, tile)
         weights, slopes = gradient.weigh(finished, mask, tile.spread(lse, 1))

@@ -89,7 +89,7 @@ class Tile(NamedTuple):
         of_thread, constant = self.split_columns()
         # The zero keeps the sums in this order, so that no table of them is hoisted and spilled.
         zero = opaque_zero(self.first_column >> 1)
-        row = (self.first_row + row) ^ zero
+        row = ((self.first_row + (row & ~8)) ^ zero) + (row & 8)  # A thread's rows are 8 apart.
         column = ((self.first_column + of_thread) ^ zero) + constant
         if self.rows_per_query > 1:
             row = lax.div(row, jnp.full_like(row, self.rows_per_query))
