@@ -16,6 +16,16 @@ def shared_index(x: Any, where: Where) -> Where:
     return tuple(0 if size == 1 else index for size, index in zip(x.shape, where, strict=False))
 
 
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    aligned = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(n in (1, size) for n, size in aligned)
+
+
+def with_rank(values: Array, rank: int) -> Array:
+    """Adds or removes leading dims of size 1."""
+    return values.reshape(((1,) * rank + values.shape)[values.ndim :])
+
+
 def by_group(x: Array, size: int | None) -> Array:
     """Splits the heads, on axis 1, into groups of `size`, or one group. Shared stays shared."""
     size = min(x.shape[1], size or x.shape[1])

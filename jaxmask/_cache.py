@@ -10,14 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmask._arrays import is_traced, round_up
+from jaxmask._arrays import is_traced, round_up, with_rank
 from jaxmask._call import as_mask, check_operands
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Batch, Mask, Reach
 from jaxmask._masks.frame import INT_MAX
 from jaxmask._masks.padding import padding
-from jaxmask._masks.selection import Selection, require_batch, with_rank
+from jaxmask._masks.selection import Selection, require_batch
 from jaxmask._pytree import pytree, static
 from jaxmask._scene import Positions, Scene, count_real
 from jaxmask._scores.options import switch

@@ -1,5 +1,7 @@
 """Checks the arguments of a call, picks its backend, and brings both to the form backends take."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -80,6 +82,12 @@ def as_mask(mask: Any) -> Mask:
             f"{type(mask).__name__}."
         )
     return mask
+
+
+def all_masks(*masks: Any) -> Mask:
+    """Those of `masks` that are not None, all at once."""
+    given = [as_mask(mask) for mask in masks if mask is not None]
+    return functools.reduce(operator.and_, given) if given else Everything()
 
 
 def _dtype(x: Any) -> jnp.dtype:

@@ -1,8 +1,6 @@
 """`dot_product_attention`, with the signature and the conventions of `jax.nn`'s."""
 
-import functools
 import numbers
-import operator
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -11,15 +9,16 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxmask._arrays import with_rank
 from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
-from jaxmask._call import as_mask
+from jaxmask._call import all_masks
 from jaxmask._masks import arguments
 from jaxmask._masks.arbitrary import from_fn
 from jaxmask._masks.base import Mask
 from jaxmask._masks.padding import Padding
 from jaxmask._masks.positional import causal, window
-from jaxmask._masks.selection import require_batch, with_rank
+from jaxmask._masks.selection import require_batch
 
 _COUNTERPARTS: dict[Any, Implementation] = {"xla": "blockwise", "cudnn": "pallas"}
 
@@ -69,7 +68,7 @@ def dot_product_attention(
     q, k, v = (with_rank(x, rank) for x in operands)
     if isinstance(mask, bool | np.bool_):
         mask = np.asarray(mask)
-    masks = [] if mask is None else [as_mask(mask)]
+    masks = [mask]
     if is_causal:
         masks.append(causal(align="top_left"))
     if local_window_size is not None:
@@ -86,7 +85,7 @@ def dot_product_attention(
         q,
         k,
         v,
-        functools.reduce(operator.and_, masks) if masks else None,
+        all_masks(*masks),
         bias=bias,
         scale=scale,
         implementation=_COUNTERPARTS.get(implementation, implementation),

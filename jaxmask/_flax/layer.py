@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._cache import KVCache
-from jaxmask._call import as_mask
+from jaxmask._call import all_masks, as_mask
 from jaxmask._masks import arguments
 from jaxmask._masks.arbitrary import FromArray
-from jaxmask._masks.base import Everything, Mask
+from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
 from jaxmask._scene import Scene, count_real
 
@@ -49,10 +49,7 @@ def joined(*masks: Any, decode: bool = False) -> Mask:
     given = [as_mask(mask) for mask in masks if mask is not None]
     if decode and all(isinstance(mask, FromArray) for mask in given):
         given.append(causal())
-    mask = given[0] if given else Everything()
-    for other in given[1:]:
-        mask &= other
-    return mask
+    return all_masks(*given)
 
 
 def require_default(name: str, given: Any, default: Any, reason: str) -> None:
@@ -101,7 +98,7 @@ def attend(
     real, positions = arguments.valid_tokens(valid, tokens), None
     if cache is not None:
         cache._require_fit("key", key, cache.key, tokens=tokens[-1])
-        positions = cache.positions(tokens[-1], valid)
+        positions = count_real(real.values, cache.lengths)
     elif valid is not None:
         positions = count_real(real.values, jnp.zeros(tokens[:-1], jnp.int32))
     query, key = rotated(query, key, rotary, input_positions, positions)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._arrays import is_traced
+from jaxmask._arrays import broadcasts_to, is_traced
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Sizes
 from jaxmask._pytree import pytree
 
@@ -146,9 +146,7 @@ def flags(name: str, values: Any) -> Flags:
 
 def broadcast(name: str, values: Array, shape: tuple[int, ...]) -> Array:
     """A `(*batch, tokens)` array at `shape`. Only its batch dims may be shared."""
-    aligned = zip(reversed(values.shape), reversed(shape), strict=False)
-    fits = values.ndim <= len(shape) and all(n in (1, size) for n, size in aligned)
-    if not fits or values.shape[-1:] != shape[-1:]:
+    if not broadcasts_to(values.shape, shape) or values.shape[-1:] != shape[-1:]:
         raise ValueError(f"{name} must have shape (*batch, T) = {shape}, got {values.shape}.")
     return values if values.shape == shape else jnp.broadcast_to(values, shape)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Shaped
 
+from jaxmask._arrays import broadcasts_to
 from jaxmask._masks.terms import Between, Present, Span, Term
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -39,8 +40,7 @@ class Sizes(NamedTuple):
         batch, tail = x.shape[:-rest], x.shape[-rest:]
         if math.prod(batch) == 1:
             return x.reshape(1, *tail)
-        aligned = zip(reversed(batch), reversed(self.batch_shape), strict=False)
-        if len(batch) > len(self.batch_shape) or any(n not in (1, size) for n, size in aligned):
+        if not broadcasts_to(batch, self.batch_shape):
             raise ValueError(
                 f"{name} has shape {shown}: expected its batch dims {batch} to broadcast "
                 f"to the batch shape {self.batch_shape}."
@@ -55,7 +55,7 @@ class Sizes(NamedTuple):
     def per_pair(self, name: str, x: Array) -> Shaped[Array, "#batch #heads #T #S"]:
         """Checks that `x` broadcasts to the scores, and flattens its batch dims."""
         full = x.reshape((1,) * (3 - x.ndim) + x.shape)
-        if any(n not in (1, size) for n, size in zip(full.shape[-3:], self[1:], strict=True)):
+        if not broadcasts_to(full.shape[-3:], self[1:]):
             raise ValueError(
                 f"{name} has shape {x.shape}: expected it to broadcast to (*batch, heads, T, S) = "
                 f"{self.shape}."

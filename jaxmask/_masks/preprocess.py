@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from jaxmask._arrays import with_rank
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Both, Mask, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
 from jaxmask._masks.padding import padding
 from jaxmask._masks.positional import causal
-from jaxmask._masks.selection import Selection, with_rank
+from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term
 from jaxmask._pytree import pytree
 

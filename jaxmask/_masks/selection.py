@@ -3,20 +3,14 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._arrays import is_traced
+from jaxmask._arrays import broadcasts_to, is_traced, with_rank
 
 
 def require_batch(described: str, own: tuple[int, ...], batch: tuple[int, ...]) -> None:
-    sizes = zip(reversed(own), reversed((1,) * len(own) + batch), strict=False)
-    if any(n not in (1, size) for n, size in sizes):
+    if not broadcasts_to(own, (1,) * len(own) + batch):  # Extra dims of size 1 are dropped.
         raise ValueError(
             f"{described}: expected its batch dims {own} to broadcast to the batch shape {batch}."
         )
-
-
-def with_rank(values: Array, rank: int) -> Array:
-    """Adds or removes leading dims of size 1."""
-    return values.reshape(((1,) * rank + values.shape)[values.ndim :])
 
 
 class Selection:
