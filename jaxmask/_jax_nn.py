@@ -14,7 +14,6 @@ from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import all_masks
 from jaxmask._masks import arguments
-from jaxmask._masks.arbitrary import from_fn
 from jaxmask._masks.base import Mask
 from jaxmask._masks.padding import Padding
 from jaxmask._masks.positional import causal, window
@@ -72,7 +71,7 @@ def dot_product_attention(
     if is_causal:
         masks.append(causal(align="top_left"))
     if local_window_size is not None:
-        masks.append(_local_window(local_window_size, k.shape[-3] - q.shape[-3]))
+        masks.append(_local_window(local_window_size, q.shape[-3], k.shape[-3]))
     if query_seq_lengths is not None:
         masks.append(Padding(q_lengths=_lengths("query_seq_lengths", query_seq_lengths, q)))
     if key_value_seq_lengths is not None:
@@ -102,14 +101,17 @@ def _lengths(name: str, values: Any, operand: Array) -> arguments.Size:
     return lengths
 
 
-def _local_window(size: Any, offset: int) -> Mask:
-    """`offset` is a query's position less its index."""
+def _local_window(size: Any, q_len: int, kv_len: int) -> Mask:
     sides = (size, size) if isinstance(size, numbers.Integral) else size
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"local_window_size must be an int or a pair of them, got {size!r}.")
     left, right = (arguments.integers("local_window_size", side) for side in sides)
     if all(isinstance(side, numbers.Integral) and int(side) >= 0 for side in sides):
         return window(int(left), int(right), align="top_left")
-    # `window` would take a negative size as open.
-    left, right = jnp.asarray(left), jnp.asarray(right)
-    return from_fn(lambda b, h, p, r: (p - offset - r <= left) & (r - p + offset <= right))
+    if left.ndim or right.ndim:
+        raise TypeError(f"local_window_size must hold scalars, got {size!r}.")
+    # `window` would take a negative size as open, so each edge gets positions of its own.
+    index, far = jnp.arange(q_len, dtype=jnp.int32), q_len + kv_len
+    left, right = (arguments.clip_to_int32(side).clip(-far, far) for side in (left, right))
+    from_first = window(0, None).with_positions(q=jnp.maximum(index - left, 0))
+    return from_first & causal().with_positions(q=index + right)

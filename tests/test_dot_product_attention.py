@@ -117,6 +117,26 @@ def test_rare_arguments_that_jax_takes(shapes, options):
 
 
 @beside_jax
+def test_traced_and_negative_window_sides_equal_jaxs():
+    q, k, v = (data.normal(1, n, 2, 4, seed=seed) for seed, n in enumerate((5, 9, 9)))
+    ours = quick_jit(lambda *sides: jm.dot_product_attention(q, k, v, local_window_size=sides))
+    for sides in [(0, 0), (2, 1), (-1, 3), (3, -2), (10**9, 10**9), (2, -(10**9))]:
+        distance = np.arange(9) - np.arange(5)[:, None]
+        sees_a_key = ((-sides[0] <= distance) & (distance <= sides[1])).any(1)
+        theirs = jax.nn.dot_product_attention(q, k, v, local_window_size=sides)
+        assert_close(ours(*sides), np.where(sees_a_key[:, None, None], theirs, 0))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_traced_window_takes_no_memory_for_each_pair():
+    x = jax.ShapeDtypeStruct((1, 65536, 1, 8), "float32")
+    attend = quick_jit(
+        lambda x, size: jm.dot_product_attention(x, x, x, local_window_size=(size, 0))
+    )
+    assert attend.lower(x, 128).compile().memory_analysis().temp_size_in_bytes < 65536**2 / 32
+
+
+@beside_jax
 def test_a_query_that_sees_nothing_gives_zeros_where_jax_gives_the_mean():
     q, k, v = data.inputs(jnp.bfloat16, 2, dim=4)[:3]
     options = {"mask": np.array([[False, False], [True, False]]), "return_residual": True}
