@@ -35,9 +35,11 @@ def for_a_gpu(*values):
 def with_gradients(attend, x, **options):
     """Runs `attend(q, k, v, **options)`, which gives the output and the lse, forward and backward.
 
-    `bias`, `sinks` and the tables of `score_fn`, a `score_changes.Change`, get gradients too.
+    `bias`, `sinks` and the tables of `score_fn`, a `score_changes.Change`, get gradients too, as
+    does a traced `scale`.
     """
-    learned = {name: options.pop(name) for name in ("bias", "sinks", "score_fn") if name in options}
+    names = ["bias", "sinks", "score_fn", *["scale"] * isinstance(options.get("scale"), jax.Array)]
+    learned = {name: options.pop(name) for name in names if name in options}
 
     def run(q, k, v, learned):
         if "score_fn" in learned:
@@ -48,7 +50,7 @@ def with_gradients(attend, x, **options):
     (out, _), pull_back, lse = jax.vjp(run, *x[:3], learned, has_aux=True)
     *d_operands, d = pull_back((x.d_out, x.d_lse))
     dtables = d["score_fn"].tables if "score_fn" in d else None
-    return oracle.Result(out, lse, *d_operands, None, d.get("bias"), d.get("sinks"), dtables)
+    return oracle.Result(out, lse, *d_operands, *map(d.get, ("scale", "bias", "sinks")), dtables)
 
 
 @functools.partial(quick_jit, static_argnames=STATIC_OPTIONS)
@@ -56,13 +58,15 @@ def _run(x, mask, **options):
     return with_gradients(jm.attention, x, mask=mask, return_lse=True, **options)
 
 
-@functools.partial(quick_jit, static_argnums=(0, 1))
-def kept_pairs(shape, rate, rng):
+def dropout_pattern(shape, rate, rng, **options):
     """Which of `(*batch, heads, T, S)` pairs survive dropout, as the reference shows them."""
     *batch, heads, T, S = shape
     q, k = jnp.zeros((*batch, T, heads, 1)), jnp.zeros((*batch, S, 1, 1))
-    options = {"dropout_rate": rate, "dropout_rng": rng, "implementation": "reference"}
+    options |= {"dropout_rate": rate, "dropout_rng": rng, "implementation": "reference"}
     return jm.attention_weights(q, k, **options) > 0
+
+
+kept_pairs = quick_jit(dropout_pattern, static_argnums=(0, 1))
 
 
 def for_the_oracle(rule, x, *, dropout_rate=0.0, dropout_rng=None, reproducible=False, **options):

@@ -34,15 +34,15 @@ def attention(q, k, v, visible=True, *, d_out=None, d_lse=None, round_to=None, *
         return x if round_to is None else x.astype(round_to).astype(np.float64)
 
     weights, kv_heads = Weights(q, k, visible, **options), v.shape[-2]
-    v = _for_each_query_head(v, q.shape[-2])
-    out = _swap_tokens_and_heads(rounded(rounded(weights.values) @ v))
+    v = for_each_query_head(v, q.shape[-2])
+    out = swap_tokens_and_heads(rounded(rounded(weights.values) @ v))
     if d_out is None:
         return Result(out, weights.lse.mT)
 
-    d_out = _swap_tokens_and_heads(d_out)
+    d_out = swap_tokens_and_heads(d_out)
     d_lse = 0.0 if d_lse is None else np.asarray(d_lse, np.float64).mT
     result = weights.pull_back(rounded(d_out @ v.mT), d_lse)
-    dv = _for_each_key_head(rounded(weights.values).mT @ d_out, kv_heads)
+    dv = for_each_key_head(rounded(weights.values).mT @ d_out, kv_heads)
     return result._replace(out=out, dq=rounded(result.dq), dk=rounded(result.dk), dv=rounded(dv))
 
 
@@ -50,12 +50,12 @@ class Scores:
     """`values` is `(*batch, heads, T, S)`. `score_fn` is a `score_changes.Change`."""
 
     def __init__(self, q, k, *, scale=None, softcap=None, bias=None, score_fn=None):
-        self.q, self.k = _swap_tokens_and_heads(q), _for_each_query_head(k, q.shape[-2])
+        self.q, self.k = swap_tokens_and_heads(q), for_each_query_head(k, q.shape[-2])
         self.kv_heads, self.bias, self.score_fn = k.shape[-2], bias, score_fn
         self.scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
         self.products = self.q @ self.k.mT
-        capped, self.cap_slope = _capped(self.scale * self.products, softcap)
-        self.biased = capped if bias is None else capped + np.asarray(bias, np.float64)
+        self.capped, self.cap_slope = _capped(self.scale * self.products, softcap)
+        self.biased = self.capped if bias is None else self.capped + np.asarray(bias, np.float64)
         self.values = self.biased if score_fn is None else score_fn.apply(self.biased)
 
     def pull_back(self, d_scores):
@@ -63,10 +63,10 @@ class Scores:
         if self.score_fn is not None:
             d_scores, dtables = self.score_fn.pull_back(self.biased, d_scores)
         if self.bias is not None:
-            dbias = _sum_to_shape(d_scores, np.shape(self.bias))
+            dbias = sum_to_shape(d_scores, np.shape(self.bias))
         d_scaled = d_scores * self.cap_slope
-        dq = self.scale * _swap_tokens_and_heads(d_scaled @ self.k)
-        dk = self.scale * _for_each_key_head(d_scaled.mT @ self.q, self.kv_heads)
+        dq = self.scale * swap_tokens_and_heads(d_scaled @ self.k)
+        dk = self.scale * for_each_key_head(d_scaled.mT @ self.q, self.kv_heads)
         dscale = (d_scaled * self.products).sum()
         return Result(self.values, None, dq, dk, dscale=dscale, dbias=dbias, dtables=dtables)
 
@@ -90,12 +90,12 @@ class Weights:
         for_the_row = (d_lse - (self.of_keys * d_weights).sum(-1))[..., None]
         result = self.scores.pull_back(self.of_keys * (d_weights + for_the_row))
         if self.sinks is not None:
-            dsinks = _sum_to_shape(self.of_sinks * for_the_row, (len(self.sinks), 1, 1))
+            dsinks = sum_to_shape(self.of_sinks * for_the_row, (len(self.sinks), 1, 1))
             result = result._replace(dsinks=dsinks.ravel())
         return result._replace(out=self.values, lse=self.lse.mT)
 
 
-def _swap_tokens_and_heads(x):
+def swap_tokens_and_heads(x):
     return np.ascontiguousarray(np.asarray(x).astype(np.float64).swapaxes(-3, -2))
 
 
@@ -116,16 +116,16 @@ def _softmax(scores):
     return exponentials / total, (peak + np.log(total))[..., 0]
 
 
-def _for_each_query_head(x, heads):
-    return np.repeat(_swap_tokens_and_heads(x), heads // x.shape[-2], axis=-3)
+def for_each_query_head(x, heads):
+    return np.repeat(swap_tokens_and_heads(x), heads // x.shape[-2], axis=-3)
 
 
-def _for_each_key_head(x, kv_heads):
+def for_each_key_head(x, kv_heads):
     *batch, heads, tokens, dim = x.shape
     sums = x.reshape(*batch, kv_heads, heads // kv_heads, tokens, dim).sum(-3)
-    return _swap_tokens_and_heads(sums)
+    return swap_tokens_and_heads(sums)
 
 
-def _sum_to_shape(x, shape):
+def sum_to_shape(x, shape):
     padded = (1,) * (x.ndim - len(shape)) + shape
     return x.sum(tuple(axis for axis, n in enumerate(padded) if n == 1)).reshape(shape)

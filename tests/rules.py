@@ -166,6 +166,13 @@ def from_array(grid, array):
     return np.asarray(array) == 1
 
 
+@_meaning_of_mask
+def from_attention_mask(grid, attention_mask, cache_positions):
+    beyond = grid.S - attention_mask.shape[-1]
+    real = np.pad(attention_mask != 0, [(0, 0), (0, beyond)], constant_values=True)
+    return (np.arange(grid.S) <= _per_query(cache_positions)) & _per_key(real)
+
+
 def from_fn(function, *tables):
     """`function(b, h, p, r, *tables)` must run on NumPy's arrays as well as on JAX's."""
 

@@ -41,24 +41,31 @@ class Change:
         return formula(*arguments)
 
     def pull_back(self, scores, d_changed):
-        """The gradients of the scores and of the tables, from each pair's central differences."""
+        """The gradients of the scores and of the tables."""
+        with np.errstate(invalid="ignore"):
+            d_scores, *d_values = (
+                np.where(d_changed == 0, 0, d_changed * slope) for slope in self.slopes(scores)
+            )
+        return d_scores, self.sum_into_tables(d_values)
+
+    def slopes(self, scores, step=1e-6):
+        """Each pair's central differences: by its score, and by its value from each table."""
         formula, arguments = self._dense(scores)
 
-        def gradient(n, step=1e-6):
-            def moved(by):
-                return formula(*arguments[:n], arguments[n] + by, *arguments[n + 1 :])
+        def moved(n, by):
+            return formula(*arguments[:n], arguments[n] + by, *arguments[n + 1 :])
 
-            with np.errstate(invalid="ignore"):
-                slope = (moved(step) - moved(-step)) / (2 * step)
-                return np.where(d_changed == 0, 0, d_changed * slope)
+        with np.errstate(invalid="ignore"):
+            return [(moved(n, step) - moved(n, -step)) / (2 * step) for n in range(len(arguments))]
 
-        places = [np.arange(table.size).reshape(table.shape) for table in self.tables]
-        dtables = []
-        for n, read in enumerate(self._read(places, *_indices(scores.shape))):
-            read, table = np.broadcast_to(read, scores.shape).ravel(), self.tables[n]
-            sums = np.bincount(read, gradient(1 + n).ravel(), table.size)
-            dtables.append(sums.reshape(table.shape))
-        return gradient(0), tuple(dtables)
+    def sum_into_tables(self, pairs):
+        """For each table, adds up an array of pairs by the entries that they read."""
+        sums = []
+        for table, at, values in zip(self.tables, self.lookups, pairs, strict=True):
+            read = np.arange(table.size).reshape(table.shape)[at(*_indices(values.shape))]
+            read = np.broadcast_to(read, values.shape).ravel()
+            sums.append(np.bincount(read, values.ravel(), table.size).reshape(table.shape))
+        return tuple(sums)
 
     def _read(self, tables, *indices):
         return [table[at(*indices)] for table, at in zip(tables, self.lookups, strict=True)]

@@ -1,0 +1,1 @@
+"""A seeded differential fuzzer: `python -m tests.fuzz --help`."""

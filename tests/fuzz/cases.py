@@ -1,0 +1,191 @@
+"""Draws a whole call. A case depends on nothing but `draw`'s arguments."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from tests import data, rules, score_changes
+from tests.fuzz.masks import Masks, pick
+
+MOST_PAIRS = 600_000  # Over the batch and the heads. It bounds the oracle's time.
+DIMS = (1, 3, 8, 19, 32, 48, 64, 64, 64, 80, 96, 100, 128, 128, 128, 129, 160, 192, 256)
+
+
+class Sizes(NamedTuple):
+    batch: tuple[int, ...]
+    T: int
+    S: int
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+
+    @property
+    def pairs(self):
+        return *self.batch, self.heads, self.T, self.S
+
+
+@dataclass(frozen=True)
+class Case:
+    """NumPy values among the `options` are traced, and Python ones are not."""
+
+    function: str  # "attention" or "masked_scores".
+    implementation: str
+    sizes: Sizes
+    x: data.Inputs
+    rule: rules.Rule
+    form: str | None  # The mask's method that is applied to it first: "pack" or "plan".
+    options: dict
+    garbage: float | None = None  # What the tokens hold that are not real.
+    q_real: np.ndarray = np.True_
+    kv_real: np.ndarray = np.True_
+
+    @property
+    def visible(self):
+        batch, T, S, heads, *_ = self.sizes
+        return np.broadcast_to(self.rule.visible(T, S, batch, heads), self.sizes.pairs)
+
+    @property
+    def path(self):
+        """The backend, and for the kernels those that the case runs."""
+        if self.function != "attention" or self.implementation != "pallas":
+            return f"{self.implementation} {self.function}"
+        forward = "decode" if self.sizes.T <= 32 else "forward"
+        if max(self.sizes.dim, self.sizes.value_dim) > 128:
+            return f"pallas {forward}, wide backward"
+        has_two = "reproducible" in self.options or "score_fn" in self.options
+        return f"pallas {forward}, {'one or two' if has_two else 'one'}-kernel backward"
+
+    def __str__(self):
+        mask = f"({self.rule}).{self.form}(T, S)" if self.form else self.rule
+        options = "".join(f", {name}={_brief(value)}" for name, value in self.options.items())
+        notes = [f"{self.implementation} {self.x.q.dtype} {self.sizes}"]
+        notes += ["d_lse"] * (self.x.d_lse is not None)
+        notes += [f"padding holds {self.garbage}"] * (self.garbage is not None)
+        return re.sub(r"\s+", " ", f"{self.function}({mask}{options})  # {', '.join(notes)}")
+
+
+def _brief(value):
+    if isinstance(value, score_changes.Change):
+        return f"{value.formula.__qualname__}{[table.shape for table in value.tables]}"
+    return f"<{value.dtype}{list(value.shape)}>" if np.ndim(value) else repr(value)
+
+
+def draw(seed, number, implementation=None, longest=700):
+    """Without an `implementation`, most cases run blockwise and the rest on the reference."""
+    rng = np.random.default_rng([seed, number])
+    usual = pick(rng, *["blockwise"] * 5, "reference")
+    half, is_half = pick(rng, jnp.bfloat16, jnp.float16), rng.random() < 0.4
+    implementation = implementation or usual
+    dtype = half if is_half or implementation == "pallas" else np.float32
+
+    sizes = _sizes(rng, longest)
+    with np.printoptions(threshold=6, edgeitems=2):  # Rules write their text as they are made.
+        rule, padding = _mask(rng, sizes)
+    # Bits do not say which tokens are padding.
+    form = pick(rng, *[None] * 6, "plan", "plan" if padding else "pack")
+    form = None if rule is rules.EVERYTHING else form
+
+    x, options = _inputs(rng, sizes, dtype), _scaling(rng, sizes)
+    if rng.random() < 0.08:
+        x = x._replace(d_out=rng.standard_normal(sizes.pairs, np.float32), d_lse=None)
+        options |= pick(rng, {}, {"fill": 0.0}, {"fill": -1e4})
+        return Case("masked_scores", implementation, sizes, x, rule, form, options, *padding)
+    if rng.random() < 0.65:  # The kernels have paths of their own for calls without these.
+        options |= _other_options(rng, sizes, dtype, is_fused=implementation == "pallas")
+    return Case("attention", implementation, sizes, x, rule, form, options, *padding)
+
+
+def _sizes(rng, longest):
+    def length():
+        at_edge = pick(rng, 32, 64, 128, 128, 192, 256, 256, 384, 512, 640) + rng.integers(-1, 2)
+        anywhere, tiny = rng.integers(longest // 4, longest) + 1, rng.integers(1, 10)
+        return int(min(pick(rng, *[at_edge] * 5, *[anywhere] * 6, tiny), longest))
+
+    S = length()
+    T = pick(rng, S, S, length(), length(), min(pick(rng, 1, 32, int(rng.integers(2, 32))), S))
+    batch = pick(rng, (), (1,), (2,), (2,), (3,), (2, 2), (1, 3))
+    group, kv_heads = pick(rng, 1, 1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8), pick(rng, 1, 1, 2, 3)
+    while math.prod(batch) * group * kv_heads * T * S > MOST_PAIRS:
+        match pick(rng, "batch", "kv_heads", "kv_heads", "group", "T", "S"):
+            case "batch":
+                batch = batch[1:]
+            case "kv_heads":
+                kv_heads = max(kv_heads - 1, 1)
+            case "group":
+                group = max(group // 2, 1)
+            case "T":
+                T, S = (T - 64, S - 64 * (T == S)) if T > 192 else (T, S)
+            case "S":
+                S -= 64 * (S > 320 and S != T)
+    dim = pick(rng, *DIMS)
+    value_dim = pick(rng, dim, dim, dim, pick(rng, *DIMS))
+    return Sizes(batch, T, S, group * kv_heads, kv_heads, dim, value_dim)
+
+
+def _mask(rng, sizes):
+    """A rule, and `Case`'s fields for padding. Few rules show nearly all pairs or nearly none."""
+    batch, T, S, heads, *_ = sizes
+    masks, leaves = Masks(rng, T, S, batch, heads), pick(rng, 1, 1, 2, 2, 2, 3, 3, 4, 5)
+    if rng.random() < 0.03:
+        return rules.EVERYTHING, ()
+    for _ in range(pick(rng, 1, *[8] * 9)):
+        rule, padding = masks.expression(leaves), ()
+        if rng.random() < 0.25:
+            rule, *real = masks.padded(rule)
+            padding = pick(rng, np.nan, np.nan, np.inf, -np.inf), *real
+        if 0.03 < rule.visible(T, S, batch, heads).mean() < 0.9:
+            break
+    return rule, padding
+
+
+def _inputs(rng, sizes, dtype):
+    batch, T, S, heads, kv_heads, dim, value_dim = sizes
+    shapes = (T, heads, dim), (S, kv_heads, dim), (S, kv_heads, value_dim), (T, heads, value_dim)
+    arrays = [rng.standard_normal((*batch, *shape), np.float32).astype(dtype) for shape in shapes]
+    d_lse = 4 * rng.standard_normal((*batch, T, heads), np.float32)
+    return data.Inputs(*arrays, d_lse if rng.random() < 0.35 else None)
+
+
+def _scaling(rng, sizes):
+    options = {}
+    if rng.random() < 0.4:
+        scale = round(pick(rng, 0, -1, -0.5, 0.3, 1, 1.5, 3) * sizes.dim**-0.5, 4)
+        options["scale"] = pick(rng, scale, np.float32(scale))
+    if rng.random() < 0.2:
+        options["softcap"] = pick(rng, 0.5, 2.0, 5.0, 50.0)
+    return options
+
+
+def _other_options(rng, sizes, dtype, is_fused):
+    batch, T, S, heads, *_ = sizes
+    seed, options = int(rng.integers(1000)), {}
+    if rng.random() < 0.35:
+        shape = [n if rng.random() < 0.6 else 1 for n in sizes.pairs][pick(rng, 0, 0, -3, -2, -1) :]
+        options["bias"] = data.normal(*shape, seed=seed, dtype=pick(rng, np.float32, dtype))
+    if rng.random() < 0.3:
+        gated = score_changes.gated(math.prod(batch), heads, T, S, seed)
+        fusible = gated, score_changes.alibi(_alibi_slopes(heads), S - T)
+        others = score_changes.relative_table(heads, 20), score_changes.NOT_FUSED["sine"]
+        fusible, any_kind = pick(rng, *fusible), pick(rng, *fusible, *others)
+        options["score_fn"] = fusible if is_fused else any_kind
+    if rng.random() < 0.3:
+        options["sinks"] = 3 * data.normal(heads, seed=seed)
+    if rng.random() < 0.3:
+        options["dropout_rate"] = pick(rng, 0.1, 0.25, 0.7)
+        options["dropout_rng"] = np.uint32([0, seed])
+        options |= pick(rng, {}, {}, {"broadcast_dropout": True})
+    if rng.random() < 0.3:
+        options["reproducible"] = True
+    return options
+
+
+def _alibi_slopes(heads):
+    """Those of the power of two below, and then every other one of the power above."""
+    whole = 2 ** int(math.log2(heads))
+    below, above = (2 ** (-8 * np.arange(1, n + 1) / n) for n in (whole, 2 * whole))
+    return np.concatenate([below, above[::2]])[:heads]
