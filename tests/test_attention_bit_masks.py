@@ -47,6 +47,19 @@ def test_arrays_that_broadcast(backend, shape):
 
 
 @not_interpreted
+def test_small_plain_arrays_broadcast(backend):
+    x = backend.inputs(32, batch=(2,), heads=4)
+    for shape in [(2, 1, 1, 32), (1, 1, 32, 32), (1, 4, 32, 32), (32, 32)]:
+        backend.assert_accurate(backend.run(x, holes(*shape)), from_array(holes(*shape)), x)
+
+
+@not_interpreted
+def test_an_array_means_the_same_in_every_dtype(backend):
+    for dtype in (bool, np.int64, np.float32):
+        backend.check(from_array(PER_HEAD[:1].astype(dtype)), inputs(backend, batch=(1,)))
+
+
+@not_interpreted
 def test_garbage_in_keys_that_a_flax_padding_mask_hides(backend):
     x, real = inputs(backend), holes(2, S) & (np.arange(S) < [[100], [S]])
     k, v = (np.where(real[..., None, None], a, np.nan).astype(a.dtype) for a in (x.k, x.v))

@@ -3,6 +3,8 @@
 With `q = 0` and `v[j] = j`, an output is the mean of the indices that its query sees.
 """
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,15 @@ def mean_indices(backend, mask, T, S):
 def test_mean_of_visible_indices(backend, name):
     make_mask, T, S, expected = CASES[name]
     np.testing.assert_allclose(mean_indices(backend, make_mask(), T, S), expected, rtol=1e-5)
+
+
+def test_mean_of_visible_indices_across_tile_edges(backend):
+    ids, p = np.repeat([1, 2], [129, 171]), np.arange(40, 300)
+    mask = jm.sliding_window(100) & jm.segments(ids[40:], ids) & jm.padding(np.ones(300, int))
+    first = np.maximum(p - 99, np.where(p < 129, 0, 129))
+    # Unlike bfloat16, float16 holds these indices and their means exactly.
+    half = dataclasses.replace(backend, dtype=np.float16)
+    np.testing.assert_allclose(mean_indices(half, mask, 260, 300), (first + p) / 2, atol=0.13)
 
 
 def test_one_token_steps_over_a_larger_cache(backend):

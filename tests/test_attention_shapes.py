@@ -8,7 +8,7 @@ from tests.data import documents, integers
 from tests.rules import EVERYTHING, causal, padding, segments, sliding_window, window
 
 
-@pytest.mark.parametrize("tokens", [1, for_a_gpu(127), 129, for_a_gpu(192), large(1000)])
+@pytest.mark.parametrize("tokens", [1, large(127), 129, large(192), large(1000)])
 def test_ragged_last_tile(backend, tokens):
     x = backend.inputs(tokens, heads=2, kv_heads=2)
     for _ in range(2):  # The second run gets buffers that the first has dirtied.
@@ -70,6 +70,12 @@ def test_more_work_items_than_a_gpu_has_multiprocessors(backend, dim):
 def test_long_rows_of_wide_heads(backend):
     rule = sliding_window(600) | padding(kv_lengths=3)
     backend.check(rule, backend.inputs(1100, heads=2, dim=256))
+
+
+@not_interpreted
+def test_uneven_heads_are_refused(backend):
+    with pytest.raises(ValueError, match=r"3 heads.* 2\b"):
+        backend.run(backend.inputs(8, heads=3, kv_heads=2), None)
 
 
 @not_interpreted

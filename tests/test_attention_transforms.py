@@ -104,6 +104,19 @@ def test_grad_of_a_scan_whose_counter_makes_the_mask(backend, wrap):
     backend.assert_accurate(quick_jit(lambda x: with_gradients(layers, x))(x), rule, x)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("x64", [False, True])
+def test_masks_made_from_a_scans_counter_keep_the_kernels_by_default(x64):
+    def step(counter, x):
+        mask = jm.sliding_window(counter + 2) & jm.from_array(jnp.eye(49) <= counter)
+        return counter + 1, jm.attention(x, x, x, mask)
+
+    gradient = jax.grad(lambda x: jax.lax.scan(step, 0, x)[1].sum())
+    with jax.enable_x64(x64):
+        lowered = jax.jit(gradient).lower(jax.ShapeDtypeStruct((3, 2, 49, 8, 64), jnp.bfloat16))
+    assert "mosaic_gpu" in lowered.as_text()
+
+
 def test_grad_without_jit(backend):
     x = backend.inputs(TOKENS, batch=(3,))
     backend.assert_accurate(with_gradients(backend.attend(RULE.mask()), x), RULE, x)
