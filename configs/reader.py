@@ -23,7 +23,11 @@ def read(schema: type[Schema], path: Path) -> Schema:
         return _table(schema, tomllib.loads(path.read_text(encoding="utf-8-sig")), "")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
-    except (ConfigError, tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        raise ConfigError(
+            f"{path} is not in UTF-8, as TOML must be: see byte {error.start}. Save it as UTF-8."
+        ) from None
+    except ValueError as error:  # Ours, or the parser's.
         raise ConfigError(f"{path}: {error}") from None
 
 
@@ -37,7 +41,9 @@ def require_positive(settings: object, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
         numbers = value if isinstance(value, tuple) else () if value is None else (value,)
-        require(all(0 < n < math.inf for n in numbers), f"{name} must be positive, got {value}.")
+        is_usable = all(0 < n < math.inf for n in numbers)
+        finite = " and finite" if math.inf in numbers else ""
+        require(is_usable, f"{name} must be positive{finite}, got {value}.")
 
 
 def _table(schema: Any, table: dict[str, Any], prefix: str) -> Any:
@@ -73,4 +79,6 @@ def _value(kind: Any, value: Any, key: str) -> Any:
         return _table(kind, value, f"{key}.")
     fits = type(value) is kind or (kind is float and type(value) is int)
     require(fits, f"{key} must be {_KINDS[kind]}, got {value!r}.")
+    # TOML's own limit, which its parser does not enforce.
+    require(type(value) is not int or abs(value) < 2**63, f"{key} must fit 64 bits, got {value}.")
     return kind(value)

@@ -111,13 +111,30 @@ def test_the_shipped_configs_have_both_kinds_of_layer(name):
         ("layers = 2", "layers = true", r"model\.layers must be an integer"),
         ("steps = 1000", "steps = 1e3", r"training\.steps must be an integer"),
         ("1e-2", "nan", r"training\.learning_rate must be positive"),
+        ("1e-2", "inf", r"training\.learning_rate must be positive and finite"),
+        ("1e-2", str(2**64), r"training\.learning_rate must fit 64 bits"),
+        (SMALL, "", "model is missing"),
         ("kv_heads = 1", "kv_heads = 3", "multiple of kv_heads"),
         ("layers = 2", "layers 2", r"bad\.toml.*line 3"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_config_names_its_key(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=message):
         read(Config, written(tmp_path / "bad.toml", SMALL.replace(old, new)))
+
+
+def test_a_config_may_have_a_mark_and_windows_line_ends(tmp_path):
+    (tmp_path / "a.toml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read(Config, tmp_path / "a.toml").model.window == 4
+
+
+def test_a_config_that_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "a.toml").write_bytes(SMALL.encode("utf-16"))
+    with pytest.raises(ConfigError, match=r"a\.toml is not in UTF-8"):
+        read(Config, tmp_path / "a.toml")
+    with pytest.raises(ConfigError, match="directory"):
+        read(Config, tmp_path)
 
 
 def test_the_command_reports_bad_input_without_a_traceback(capsys):
