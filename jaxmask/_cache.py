@@ -1,6 +1,7 @@
 """`KVCache`: the keys and values of the tokens so far, for decoding."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,13 +12,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._arrays import is_traced, round_up, with_rank
-from jaxmask._call import as_mask, check_operands
+from jaxmask._call import as_mask, check_operands, warn_if_misread
+from jaxmask._limits import require_operand, require_room
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Batch, Mask, Reach
-from jaxmask._masks.frame import INT_MAX
+from jaxmask._masks.frame import INT_MAX, Sizes, require_batch
 from jaxmask._masks.padding import padding
-from jaxmask._masks.selection import Selection, require_batch
+from jaxmask._masks.selection import Selection
+from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 from jaxmask._scene import Positions, Scene, count_real
 from jaxmask._scores.options import switch
@@ -75,12 +78,20 @@ class KVCache:
         shape = arguments.batch_shape(batch)
         value_dim = dim if value_dim is None else value_dim
         sizes = {"capacity": capacity, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
-        for name, size in sizes.items():
-            if arguments.length(name, size) == 0:
+        capacity, kv_heads, dim, value_dim = (arguments.length(*pair) for pair in sizes.items())
+        for name in ("capacity", "dim"):
+            if sizes[name] == 0:
                 raise ValueError(f"{name} must be at least 1, got 0.")
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
         slots = *shape, round_up(capacity, _SLOT_GROUP)
+        require_operand("A cache", (*shape, capacity, kv_heads, dim))
+        itemsize = jax.dtypes.canonicalize_dtype(dtype).itemsize
+        require_room(
+            f"A cache of shape {(*shape, capacity, kv_heads, dim)}",
+            math.prod(slots) * (kv_heads * (dim + value_dim) * itemsize + 4),
+            "Lower the capacity; with a sliding window, ring=True needs only the window's.",
+        )
         return cls(
             key=jnp.zeros((*slots, kv_heads, dim), dtype),
             value=jnp.zeros((*slots, kv_heads, value_dim), dtype),
@@ -88,7 +99,7 @@ class KVCache:
             lengths=jnp.zeros(shape, jnp.int32),
             appended=jnp.zeros(shape, jnp.int32),
             overflowed=jnp.zeros(shape, bool),
-            capacity=int(capacity),
+            capacity=capacity,
             ring=switch("ring", ring),
         )
 
@@ -154,7 +165,14 @@ class KVCache:
                 f"query has {tokens} tokens and key has {key.shape[-3]}: expected the same new "
                 "tokens in both."
             )
-        require_batch(f"mask is {mask!r}", mask._shape()[:-1], key.shape[:-3])
+        *mask_batch, mask_heads = mask._shape()
+        require_batch(f"mask is {mask!r}", tuple(mask_batch), key.shape[:-3])
+        if mask_heads not in (1, heads):
+            raise ValueError(
+                f"mask is {mask!r}, for {mask_heads} heads: expected 1 or the query's {heads}. If "
+                "an array leads with the batch, add a dim for the heads: mask[..., None, :, :]."
+            )
+        warn_if_misread(mask, Sizes(key.shape[:-3], heads, tokens, tokens))
         reach = self._checked_reach(mask) if self.ring else 0
         new, cache = self._receive(key, value, valid, reach)
         keys, values, indices = cache.key, cache.value, cache.indices
@@ -175,6 +193,7 @@ class KVCache:
     ) -> tuple[_Arrivals, "KVCache"]:
         self._require_fit("key", key, self.key, tokens=None)
         self._require_fit("value", value, self.value, tokens=key.shape[-3])
+        require_operand("key", tuple(key.shape))
         real = arguments.valid_tokens(valid, key.shape[:-2])
         if not self.ring:
             self._require_room(key.shape[-3], valid)
@@ -184,6 +203,7 @@ class KVCache:
             refused |= ~real.soundness.holds
         return _write(self, key, value, real.values, refused)
 
+    @default_promotion()
     def _ring_positions(self) -> Positions:
         """The position of the token in each slot, negative where there is none."""
         slot = jnp.arange(self.indices.shape[-1], dtype=jnp.int32)
@@ -229,6 +249,7 @@ class KVCache:
 
 
 @jax.jit
+@default_promotion()
 def _write(
     cache: KVCache, key: Array, value: Array, real: Array, refused: Bool[Array, "*batch"]
 ) -> tuple[_Arrivals, KVCache]:

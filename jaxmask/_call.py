@@ -1,21 +1,25 @@
 """Checks the arguments of a call, picks its backend, and brings both to the form backends take."""
 
 import functools
+import math
 import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
+from jaxmask._arrays import accumulator_dtype, pad_axis
 from jaxmask._backends.choice import Choice, Implementation, choose
 from jaxmask._device import device_of
+from jaxmask._limits import require_operand, require_room
+from jaxmask._masks import mistakes
 from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.arguments import flags
 from jaxmask._masks.base import Everything, Mask
 from jaxmask._masks.frame import Sizes
 from jaxmask._planning.plan import Visibility, bind
+from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 from jaxmask._scores.options import ScoreOptions, check_options
 from jaxmask._scores.scoring import Scoring
@@ -52,42 +56,83 @@ class Call:
         check_operands(*operands)
         query, key, last = *operands[:2], operands[-1]
         sizes = Sizes(tuple(query.shape[:-3]), query.shape[-2], query.shape[-3], key.shape[-3])
-        checked = check_options(query, sizes, **options)
+        checked = _checked_options(query, sizes, options)
         dims = key.shape[-1], last.shape[-1]
         # Without values, only the scale and the cap act inside a kernel.
         function = checked.function if len(operands) == 3 else None
         choice = choose(implementation, device_of(query), _dtype(query), dims, function)
         if any(0 in x.shape for x in operands):
-            choice = choice._replace(implementation="reference", reason="an operand is empty")
-        return cls(operands, as_mask(mask), checked, sizes, choice)
+            # Values of no dims still leave an lse to compute, which must not turn quadratic.
+            is_dense = 0 in sizes.shape or implementation == "reference"
+            stand_in = "reference" if is_dense else "blockwise"
+            choice = Choice(stand_in, "an operand is empty", choice.platform, is_automatic=False)
+        call = cls(operands, as_mask(mask), checked, sizes, choice)
+        call._require_room()
+        warn_if_misread(call.mask, sizes)
+        return call
 
+    def _require_room(self) -> None:
+        query, shape = self.operands[0], self.sizes.shape
+        device, may_run = device_of(query), not isinstance(query, jax.ShapeDtypeStruct)
+        self.mask._require_room_for_bits(self.sizes, device, may_run=may_run)
+        if len(self.operands) == 2:
+            what, instead = "Scores or weights", "attention() needs neither, and is linear."
+        elif self.choice.implementation == "reference":
+            what, instead = 'The scores of implementation="reference"', "The others are linear."
+        else:
+            return
+        nbytes = math.prod(shape) * accumulator_dtype(_dtype(query)).itemsize
+        require_room(f"{what}, of shape {shape},", nbytes, instead, device, may_run=may_run)
+
+    @default_promotion()
     def bind(self) -> Bound:
         query, scoring = self.options.bind(self.operands[0], self.sizes)
-        flat = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in (query, *self.operands[1:]))
+        # Backends divide by the key heads and the value's dim, so none becomes one that is idle.
+        rest = (pad_axis(x, -2, x.shape[-2] or 1) for x in self.operands[1:])
+        rest = (pad_axis(x, -1, x.shape[-1] or 1) for x in rest)
+        flat = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in (query, *rest))
         return Bound(tuple(flat), bind(self.mask, *self.sizes), scoring)
 
     def result(self, x: Array) -> Array:
         """Gives a backend's result the call's batch dims."""
+        if x.ndim == 4 and not self.operands[-1].shape[-1]:
+            x = x[..., :0]
         return self.mask._nan_if_unsound(x.reshape(*self.sizes.batch_shape, *x.shape[1:]))
 
 
 def as_mask(mask: Any) -> Mask:
     if mask is None:
         return Everything()
-    if isinstance(mask, jax.Array | np.ndarray | list):
-        return FromArray(flags("mask", mask))
-    if not isinstance(mask, Mask):
+    if isinstance(mask, Mask):
+        return mask
+    if not mistakes.is_array_like(mask):
         raise TypeError(
             "mask must be a Mask, such as jaxmask.causal(), a bool array or None, got "
-            f"{type(mask).__name__}."
+            + mistakes.not_a_mask(mask)
         )
-    return mask
+    return FromArray(flags("mask", mask))
+
+
+def warn_if_misread(mask: Mask, sizes: Sizes) -> None:
+    for part in jax.tree.leaves(mask, is_leaf=lambda node: isinstance(node, FromArray)):
+        if isinstance(part, FromArray):
+            mistakes.warn_if_misread(part.flags.values, sizes)
 
 
 def all_masks(*masks: Any) -> Mask:
     """Those of `masks` that are not None, all at once."""
     given = [as_mask(mask) for mask in masks if mask is not None]
     return functools.reduce(operator.and_, given) if given else Everything()
+
+
+def _checked_options(query: Any, sizes: Sizes, options: dict[str, Any]) -> ScoreOptions:
+    try:
+        return check_options(query, sizes, **options)
+    except IndexError:
+        if 0 not in sizes.shape:
+            raise
+    # JAX cannot trace a `score_fn` that indexes an empty array, and there is no score to change.
+    return check_options(query, sizes, **options | {"score_fn": None})
 
 
 def _dtype(x: Any) -> jnp.dtype:
@@ -98,12 +143,17 @@ def check_operands(query: Any, key: Any, *value: Any) -> None:
     for (name, dims), x in zip(_DIMS.items(), (query, key, *value), strict=False):
         if not (hasattr(x, "shape") and hasattr(x, "dtype")):
             raise TypeError(f"{name} must be an array, got {type(x).__name__}.")
+        if not isinstance(x.dtype, jnp.dtype) and not isinstance(x, jax.Array):
+            raise TypeError(
+                f"{name} must be a JAX or NumPy array, got {type(x).__name__} of dtype {x.dtype}."
+            )
         if len(x.shape) < 3:
             raise ValueError(f"{name} must have shape (*batch, {dims}), got {x.shape}.")
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(f"{name} must have a float dtype, got {x.dtype}.")
         if _dtype(x) != _dtype(query):
             raise TypeError(f"{name} must have the query's dtype {query.dtype}, got {x.dtype}.")
+        require_operand(name, tuple(x.shape))
 
     *batch, _, heads, dim = query.shape
     if list(key.shape[:-3]) != batch or key.shape[-1] != dim:
@@ -117,7 +167,7 @@ def check_operands(query: Any, key: Any, *value: Any) -> None:
             f"value must have shape ({expected}) to match key {key.shape}, got {value[0].shape}."
         )
     kv_heads = key.shape[-2]
-    if kv_heads == 0 or heads % kv_heads:
+    if heads % kv_heads if kv_heads else heads:
         raise ValueError(
             f"query has {heads} heads and key has {kv_heads}: expected the query's heads to be a "
             "multiple of the key's."

@@ -16,6 +16,7 @@ from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.terms import dense
+from jaxmask._promotion import default_promotion
 from jaxmask._scores.options import static_number
 
 
@@ -46,6 +47,7 @@ def masked_scores(
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@default_promotion()
 def _masked_scores(call: Call, fill: float) -> Array:
     (query, key), visibility, scoring = call.bind()
     scores = call.choice.score()(fill, query, key, visibility, scoring)
@@ -89,6 +91,7 @@ def attention_weights(
 
 
 @jax.jit
+@default_promotion()
 def _attention_weights(call: Call) -> Array:
     (query, key), visibility, scoring = call.bind()
     plain = replace(scoring, change=None, sinks=None, dropout=None)
@@ -124,6 +127,7 @@ def apply_mask(
 
 
 @jax.jit
+@default_promotion()
 def _apply_mask(scores: Array, mask: Mask, fill: Array) -> Array:
     *batch, heads, q_len, kv_len = (1,) * (3 - scores.ndim) + scores.shape
     sizes = Sizes(tuple(batch), heads, q_len, kv_len)

@@ -24,6 +24,7 @@ from jaxmask._planning.tile_shapes import (
     forward_tile,
 )
 from jaxmask._planning.walk import Walk
+from jaxmask._promotion import default_promotion
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +86,7 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
     sizes, choice = call.sizes, call.choice
     report = functools.partial(Explanation, choice.implementation, choice.reason)
     if choice.implementation == "reference":
-        return report(sizes[2:], 0, sizes.batch if sizes.q_len * sizes.kv_len else 0, 0)
+        return report(sizes[2:], 0, 0 if 0 in sizes.shape else sizes.batch, 0)
     shape = blockwise_tile(choice.platform, sizes.q_len, sizes.kv_len)
     if choice.implementation == "pallas":
         dims, group = (key.shape[-1], value.shape[-1]), sizes.heads // key.shape[-2]
@@ -101,8 +102,10 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
     return report(shape[:2], full, partial, total - full - partial)
 
 
+@default_promotion()
 def walk_now(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
     """Plans a concrete mask at once, even if the caller is being traced."""
     plan = jax.jit(lambda mask: bind(mask, *sizes).walk(shape))
     with jax.core.eval_context():
+        mask._require_room_for_bits(sizes)
         return plan(mask)

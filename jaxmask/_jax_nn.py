@@ -13,11 +13,12 @@ from jaxmask._arrays import with_rank
 from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import all_masks
+from jaxmask._limits import require_tokens
 from jaxmask._masks import arguments
 from jaxmask._masks.base import Mask
+from jaxmask._masks.frame import require_batch
 from jaxmask._masks.padding import Padding
 from jaxmask._masks.positional import causal, window
-from jaxmask._masks.selection import require_batch
 
 _COUNTERPARTS: dict[Any, Implementation] = {"xla": "blockwise", "cudnn": "pallas"}
 
@@ -67,6 +68,8 @@ def dot_product_attention(
     q, k, v = (with_rank(x, rank) for x in operands)
     if isinstance(mask, bool | np.bool_):
         mask = np.asarray(mask)
+    if isinstance(bias, Mask):
+        raise TypeError(f"bias must be an array, got the Mask {bias!r}. Pass it as mask=.")
     masks = [mask]
     if is_causal:
         masks.append(causal(align="top_left"))
@@ -111,6 +114,7 @@ def _local_window(size: Any, q_len: int, kv_len: int) -> Mask:
     if left.ndim or right.ndim:
         raise TypeError(f"local_window_size must hold scalars, got {size!r}.")
     # `window` would take a negative size as open, so each edge gets positions of its own.
+    require_tokens("query or key", max(q_len, kv_len))
     index, far = jnp.arange(q_len, dtype=jnp.int32), q_len + kv_len
     left, right = (arguments.clip_to_int32(side).clip(-far, far) for side in (left, right))
     from_first = window(0, None).with_positions(q=jnp.maximum(index - left, 0))

@@ -17,6 +17,7 @@ from jaxmask._dense import attention_weights
 from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.selection import Selection
+from jaxmask._promotion import default_promotion
 from jaxmask._scores.alibi import Alibi
 
 Positions = Int32[Array, "*batch tokens"]
@@ -34,6 +35,7 @@ class Scene(NamedTuple):
     options: dict[str, Any]
     failed: Bool[Array, "*batch"] | bool = False  # The rows whose results must be NaN.
 
+    @default_promotion()
     def selected(self, selection: Selection) -> "Scene":
         mask, options = self.mask._select(selection), dict(self.options)
         if (bias := options.get("bias")) is not None:

@@ -1,5 +1,6 @@
 """Masks from any array or function."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Int32
 from jaxmask._masks import arguments, bits
 from jaxmask._masks.arguments import Flags, Values
 from jaxmask._masks.base import Mask, call_repr
-from jaxmask._masks.frame import Frame
+from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Bits, Term
 from jaxmask._program import Program, elementwise, trace
@@ -39,16 +40,37 @@ def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike]) -> Mask:
     [[1 0 1 0]
      [0 1 0 1]]
     """
-    program, captured = trace("from_fn: fn", fn, **dict.fromkeys("bhpr", jnp.int32))
+    _require_four_arguments(fn)
+    try:
+        program, captured = trace("from_fn: fn", fn, **dict.fromkeys("bhpr", jnp.int32))
+    except IndexError as error:
+        if "with size 0" not in str(error):
+            raise
+        return FromEmptyTable()
     if (dtype := program.outputs[0].dtype) != jnp.bool_:
         raise TypeError(f"from_fn: fn must return a bool, got {dtype}.")
     return FromFunction(program, captured)
 
 
+def _require_four_arguments(fn: Callable[..., ArrayLike]) -> None:
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except (TypeError, ValueError):  # Tracing will tell.
+        return
+    try:
+        signature.bind(*"bhpr")
+    except TypeError:
+        names = ", ".join(signature.parameters)
+        raise TypeError(
+            f"from_fn: fn must take the four arguments (b, h, p, r), got a function of ({names})."
+        ) from None
+
+
 def _per_token(frame: Frame, visible: Bool[Array, "#batch #heads #T #S"], *, padding: bool) -> Term:
     """The term for an array that is the same for all queries, or for all keys."""
-    tokens, kept = (frame.keys, visible[:, :, 0])
-    if visible.shape[2] != 1:
+    if visible.shape[2] == 1:
+        tokens, kept = frame.keys, visible[:, :, 0]
+    else:
         tokens, kept = frame.queries, visible[..., 0]
     kept = jnp.broadcast_to(kept, (*kept.shape[:2], tokens.count))
     return frame.only(tokens, kept, padding=padding)
@@ -89,7 +111,7 @@ class FromFunction(Mask):
             column = frame.columns.positions[..., columns, None]
             return self._evaluate(frame, *((column, row) if frame.by_key else (row, column)))
 
-        return Bits(bits.pack(visible_at, frame.columns.count))
+        return Bits(bits.pack(visible_at, frame.columns.count), marks_padding=False)
 
     def _evaluate(self, frame: Frame, p: Array, r: Array) -> Bool[Array, "#batch #heads m n"]:
         """What the function does not read leaves a dim of size 1."""
@@ -102,8 +124,31 @@ class FromFunction(Mask):
     def _reads(self, index: str) -> bool:
         return "bhpr".index(index) in self.program.sources(self.program.outputs[0])
 
+    def _bytes_of_bits(self, sizes: Sizes) -> int:
+        if not (self._reads("p") and self._reads("r")):
+            return 0
+        batch = sizes.batch if self._reads("b") else min(sizes.batch, 1)
+        heads = sizes.heads if self._reads("h") else min(sizes.heads, 1)
+        return batch * heads * sizes.q_len * sizes.kv_len // 8
+
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         return iter(())
+
+    def __repr__(self) -> str:
+        return "from_fn(...)"
+
+
+@pytree
+class FromEmptyTable(Mask):
+    """A function that indexes an empty array. JAX cannot trace it, but no pair may need it."""
+
+    def _term(self, frame: Frame) -> Term:
+        if 0 not in frame.sizes.shape:
+            raise IndexError(
+                "from_fn: fn indexes an empty array: expected no pairs then, got "
+                f"(*batch, heads, T, S) = {frame.sizes.shape}."
+            )
+        return frame.everything()
 
     def __repr__(self) -> str:
         return "from_fn(...)"

@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._arrays import broadcasts_to, is_traced
+from jaxmask._limits import require_tokens
+from jaxmask._masks import mistakes
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Sizes
 from jaxmask._pytree import pytree
 
@@ -38,24 +40,34 @@ def as_array(name: str, values: Any) -> Array | np.ndarray:
     """Keeps host data in NumPy, where 64-bit values are still whole and can be checked."""
     if isinstance(values, jax.Array):
         return values
-    if is_traced(values):
-        return jnp.asarray(values)
     try:
+        if mistakes.is_array_like(values) and is_traced(values):
+            return jnp.asarray(values)
         return np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array, got ragged rows.") from error
+    except (TypeError, ValueError, RuntimeError) as error:  # Torch raises for a tensor on a GPU.
+        if isinstance(values, list | tuple) and "shape" in str(error):
+            raise ValueError(
+                f"{name} must be a rectangular array, got ragged rows. Pad them to one length."
+            ) from error
+        raise TypeError(
+            f"{name} must be an array that NumPy can read, got a {type(values).__name__} that "
+            f"says: {error}"
+        ) from error
 
 
 def integers(name: str, values: Any) -> Array | np.ndarray:
     array = as_array(name, values)
+    # NumPy makes floats of an empty list, and of ints on both sides of 2**63, such as hashes.
+    is_guess = isinstance(values, list | tuple | range) and array.dtype == np.float64
+    if is_guess and all(isinstance(n, int) and n >= 0 for n in jax.tree.leaves(list(values))):
+        array = np.asarray(values, np.uint64)
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        came = f"dtype {array.dtype}" if array.ndim or isinstance(array, Array) else repr(values)
-        raise TypeError(f"{name} must hold integers, got {came}.")
+        raise TypeError(f"{name} must hold integers, got {mistakes.not_an_array(values, array)}")
     return array
 
 
 def clip_to_int32(array: Array | np.ndarray) -> Int32[Array, "..."]:
-    limits = np.iinfo(array.dtype)
+    limits = jnp.iinfo(array.dtype)
     if limits.max > INT_MAX:
         low, high = (array.dtype.type(n) for n in (max(limits.min, INT_MIN), INT_MAX))
         array = array.clip(low, high)
@@ -129,9 +141,14 @@ def flags(name: str, values: Any) -> Flags:
     """A bool or 0/1 array of any dtype, as bool."""
     array = as_array(name, values)
     if array.dtype == bool:
-        return Flags(jnp.asarray(array))
+        if isinstance(array, jax.Array):
+            return Flags(array)
+        with jax.core.eval_context():
+            # A copy, as on a CPU JAX may share a NumPy buffer that its owner goes on to refill.
+            return Flags(jnp.asarray(array.copy()))
     if not (jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)):
-        raise TypeError(f"{name} must be a bool or 0/1 array, got dtype {array.dtype}.")
+        came = mistakes.not_an_array(values, array)
+        raise TypeError(f"{name} must be a bool or 0/1 array, got {came}")
     if is_traced(array):
         return Flags(jnp.asarray(array == 1), Soundness(jnp.all((array == 0) | (array == 1))))
     with jax.core.eval_context():
@@ -139,7 +156,13 @@ def flags(name: str, values: Any) -> Flags:
         if wrong.any():
             raise ValueError(
                 f"{name} must hold only 0 (hidden) and 1 (visible), got {array[wrong][0]}. For an "
-                "additive mask pass `array == 0`, or use `bias=`; for document ids use segments()."
+                "additive mask pass `array == 0`, or use `bias=`; for document ids use segments(), "
+                "and for lengths padding(kv_lengths=)."
+            )
+        if array.size and jnp.issubdtype(array.dtype, jnp.floating) and not (array == 1).any():
+            mistakes.warn(
+                f"{name} holds only 0.0, and so hides everything. If it is an additive mask, pass "
+                "`array == 0`; if not, pass bools."
             )
         return Flags(jnp.asarray(array == 1))
 
@@ -160,12 +183,14 @@ def valid_tokens(valid: Any, shape: tuple[int, ...]) -> Flags:
 
 
 def batch_shape(batch: Any) -> tuple[int, ...]:
-    return tuple(length("batch", n) for n in (batch if isinstance(batch, tuple) else [batch]))
+    dims = batch if isinstance(batch, tuple | list) else [batch]
+    return tuple(length("batch", n) for n in dims)
 
 
 def sizes(own: tuple[int, ...], T: Any, S: Any, batch: Any, heads: Any) -> Sizes:
     """The sizes that a mask's methods work at: those given, or else its `own` batch and heads."""
     heads = own[-1] if heads is None else length("heads", heads)
-    return Sizes(
-        own[:-1] if batch is None else batch_shape(batch), heads, length("T", T), length("S", S)
-    )
+    T, S = length("T", T), length("S", S)
+    require_tokens("T", T)
+    require_tokens("S", S)
+    return Sizes(own[:-1] if batch is None else batch_shape(batch), heads, T, S)

@@ -1,6 +1,7 @@
 """`Mask`, and the ways to combine masks."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -9,11 +10,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmask._masks import arguments
+from jaxmask._arrays import tile_count
+from jaxmask._device import Device
+from jaxmask._limits import require_room
+from jaxmask._masks import arguments, bits, mistakes
 from jaxmask._masks.arguments import Soundness
-from jaxmask._masks.frame import INT_MAX, Frame
+from jaxmask._masks.frame import INT_MAX, Frame, Sizes
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
+from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree
 
 if TYPE_CHECKING:
@@ -22,6 +27,8 @@ if TYPE_CHECKING:
 
 Batch = int | tuple[int, ...]
 Reach: TypeAlias = int | Int32[Array, "*batch"]
+
+_PASS_THE_MASK = "Pass the mask itself to attention, which makes no array of all pairs."
 
 
 class Mask:
@@ -63,6 +70,18 @@ class Mask:
         """Whether a function in the mask reads `b` or `h`."""
         parts = (part for part in vars(self).values() if isinstance(part, Mask))
         return any(part._reads(index) for part in parts)
+
+    def _bytes_of_bits(self, sizes: Sizes) -> int:
+        """The least that the functions in the mask take once evaluated."""
+        parts = (part for part in vars(self).values() if isinstance(part, Mask))
+        return sum(part._bytes_of_bits(sizes) for part in parts)
+
+    def _require_room_for_bits(
+        self, sizes: Sizes, device: Device | None = None, *, may_run: bool = True
+    ) -> None:
+        what = f"from_fn's bit for each pair, at (*batch, heads, T, S) = {sizes.shape},"
+        instead = "The built-in masks, such as window, chunked and segments, take linear memory."
+        require_room(what, self._bytes_of_bits(sizes), instead, device, may_run=may_run)
 
     def _select(self, selection: Selection) -> "Mask":
         """This mask of a whole sequence, with its per-token arrays cut down to some tokens."""
@@ -123,6 +142,7 @@ class Mask:
         kv_positions = None if kv is None else arguments.positions("with_positions: kv", kv)
         return Positioned(self, q_positions, kv_positions)
 
+    @default_promotion()
     def to_array(
         self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
     ) -> Bool[Array, "*batch heads T S"]:
@@ -132,7 +152,8 @@ class Mask:
         that reads `b` or `h` needs them given.
         """
         sizes = arguments.sizes(self._shape(), T, S, batch, heads)
-        return sizes.unflatten(dense(self._term(Frame.of(sizes, by_key=False)), T, S))
+        require_room(f"to_array of shape {sizes.shape}", math.prod(sizes.shape), _PASS_THE_MASK)
+        return sizes.unflatten(dense(self._term(Frame.of(sizes, by_key=False)), *sizes[2:]))
 
     def to_bias(
         self,
@@ -146,7 +167,10 @@ class Mask:
         """The additive mask: 0 where visible, and the dtype's lowest finite value elsewhere."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
-        visible, zero = self.to_array(T, S, batch=batch, heads=heads), jnp.zeros((), dtype)
+        shape, zero = arguments.sizes(self._shape(), T, S, batch, heads).shape, jnp.zeros((), dtype)
+        nbytes = math.prod(shape) * zero.dtype.itemsize
+        require_room(f"An additive mask of shape {shape}", nbytes, _PASS_THE_MASK)
+        visible = self.to_array(T, S, batch=batch, heads=heads)
         return self._nan_if_unsound(jnp.where(visible, zero, jnp.finfo(zero.dtype).min))
 
     def pack(
@@ -167,8 +191,11 @@ class Mask:
                     f"pack needs {name}=, got None: the mask's function reads {index}, and the "
                     f"pairs for {index} = 0 would stand for all."
                 )
+        words = math.prod(sizes.shape[:-1]) * tile_count(sizes.kv_len, bits.WORD)
+        require_room(f"pack of shape {sizes.shape}", 4 * words, _PASS_THE_MASK)
         return pack(self, sizes)
 
+    @default_promotion()
     def plan(
         self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
     ) -> "Plan":
@@ -179,7 +206,9 @@ class Mask:
         """
         from jaxmask._planning.plan import make_plan  # Planning builds on masks, not the reverse.
 
-        return make_plan(self, arguments.sizes(self._shape(), T, S, batch, heads))
+        sizes = arguments.sizes(self._shape(), T, S, batch, heads)
+        self._require_room_for_bits(sizes)
+        return make_plan(self, sizes)
 
 
 def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
@@ -195,8 +224,7 @@ def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
 def _require_mask(operator: str, other: Any) -> Mask:
     if not isinstance(other, Mask):
         raise TypeError(
-            f"Both sides of {operator} must be a Mask, got {type(other).__name__}. "
-            "Wrap an array in from_array()."
+            f"Both sides of {operator} must be a Mask, got {mistakes.not_a_mask(other)}"
         )
     return other
 

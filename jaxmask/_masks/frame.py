@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Shaped
 
-from jaxmask._arrays import broadcasts_to
+from jaxmask._arrays import broadcasts_to, with_rank
 from jaxmask._masks.terms import Between, Present, Span, Term
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -17,6 +17,33 @@ def saturating_add(a: Array, b: Array | int) -> Int32[Array, "..."]:
     """`a + b`, clipped to int32 where it would wrap."""
     b = jnp.asarray(b, jnp.int32)
     return jnp.clip(a, INT_MIN - jnp.minimum(b, 0), INT_MAX - jnp.maximum(b, 0)) + b
+
+
+def require_batch(described: str, own: tuple[int, ...], batch: tuple[int, ...]) -> None:
+    """Leading dims of size 1, as from Flax's `extra_batch_dims`, may be more than the batch has."""
+    if broadcasts_to(own, (1,) * len(own) + batch):
+        return
+    cause = ""
+    if batch and own[: len(batch)] == batch:
+        extra = own[len(batch) :]
+        cause = f" Its dims {extra} after the batch are too many"
+        cause += ": squeeze them out." if math.prod(extra) == 1 else "."
+    raise ValueError(
+        f"{described}: expected its batch dims {own} to broadcast to the batch shape {batch}."
+        + cause
+    )
+
+
+def batch_first_hint(name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> str:
+    """For an array over pairs that does not fit, perhaps as it lacks dims after its batch."""
+    if not batch or shape[: len(batch)] != batch:
+        return ""
+    if len(shape) == len(batch) + 1:
+        meant = "padding(mask)" if name == "mask" else f"{name}[..., None, None, :]"
+        return f" If it is (batch, S), with an entry for each key, pass {meant}."
+    if len(shape) == len(batch) + 2:
+        return f" If it leads with the batch, add a dim for the heads: {name}[..., None, :, :]."
+    return ""
 
 
 class Sizes(NamedTuple):
@@ -40,11 +67,8 @@ class Sizes(NamedTuple):
         batch, tail = x.shape[:-rest], x.shape[-rest:]
         if math.prod(batch) == 1:
             return x.reshape(1, *tail)
-        if not broadcasts_to(batch, self.batch_shape):
-            raise ValueError(
-                f"{name} has shape {shown}: expected its batch dims {batch} to broadcast "
-                f"to the batch shape {self.batch_shape}."
-            )
+        require_batch(f"{name} has shape {shown}", batch, self.batch_shape)
+        x = with_rank(x, len(self.batch_shape) + rest)
         return jnp.broadcast_to(x, (*self.batch_shape, *tail)).reshape(self.batch, *tail)
 
     def unflatten(self, x: Shaped[Array, "#batch #heads m n"]) -> Shaped[Array, "*batch heads m n"]:
@@ -58,7 +82,7 @@ class Sizes(NamedTuple):
         if not broadcasts_to(full.shape[-3:], self[1:]):
             raise ValueError(
                 f"{name} has shape {x.shape}: expected it to broadcast to (*batch, heads, T, S) = "
-                f"{self.shape}."
+                f"{self.shape}.{batch_first_hint(name, x.shape, self.batch_shape)}"
             )
         return self.flatten_batch(name, full, 3, x.shape)
 

@@ -17,6 +17,7 @@ from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.base import Batch, Mask
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
+from jaxmask._promotion import default_promotion
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -82,6 +83,7 @@ class PackedMask(Mask):
         T, S = self.shape[-2] if T is None else T, self._kv_len if S is None else S
         return super().to_array(T, S, batch=batch, heads=heads)
 
+    @default_promotion()
     def __getitem__(self, index: Any) -> Any:
         *lead, keys = index = self._full_index(index)
         if all(isinstance(part, slice) for part in index):
@@ -151,6 +153,7 @@ class PackedMask(Mask):
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@default_promotion()
 def pack(mask: Mask, sizes: Sizes) -> PackedMask:
     term = mask._term(Frame.of(sizes, by_key=False))
     words = terms.packed(term, sizes.q_len, sizes.kv_len).swapaxes(2, 3)

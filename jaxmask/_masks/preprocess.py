@@ -1,17 +1,19 @@
 """The masks of Hugging Face's and of exported Llama-style models."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxmask._arrays import with_rank
-from jaxmask._masks import arguments
-from jaxmask._masks.arguments import Values
+from jaxmask._masks import arguments, mistakes
+from jaxmask._masks.arguments import Flags, Soundness, Values
 from jaxmask._masks.base import Both, Mask, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
-from jaxmask._masks.padding import padding
+from jaxmask._masks.padding import Padding, padding
 from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term
@@ -22,24 +24,36 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
     """Query `i` sees key `j` if `j <= cache_positions[i]` and `j` is not padding.
 
     Args:
-        attention_mask: `(batch, n)` integers or bools, 0 for padding. It may be shorter than the
-            keys; those from `n` on are not padding.
+        attention_mask: `(batch, n)` or `(n,)`, 0 for padding. Floats must be 0 or 1. It may be
+            shorter than the keys; those from `n` on are not padding.
         cache_positions: `(T,)` or `(batch, T)`, the slot of the cache that each query has.
     """
-    real = arguments.as_array("attention_mask", attention_mask)
-    if not (real.dtype == bool or jnp.issubdtype(real.dtype, jnp.integer)):
-        raise TypeError(f"attention_mask must have an integer or bool dtype, got {real.dtype}.")
-    if real.ndim != 2:
-        raise ValueError(f"attention_mask must have shape (batch, n), got {real.shape}.")
+    real = _real_tokens(attention_mask)
     positions = arguments.positions("cache_positions", cache_positions)
     if positions.shape[:-1] not in ((), (1,), real.shape[:1]):
         raise ValueError(
-            f"cache_positions must have shape (T,) or ({len(real)}, T), got {positions.shape}."
+            f"cache_positions must have shape (T,) or ({real.shape[0]}, T), got {positions.shape}."
         )
     # Slots past the last query are hidden anyway. As padding, they may hold anything.
     written = padding(kv_lengths=saturating_add(positions.max(-1, initial=-1), 1))
     earlier = causal().with_positions(q=positions) & written
-    return FromAttentionMask(earlier, RealPrefix(jnp.asarray(real != 0)))
+    return FromAttentionMask(earlier, RealPrefix(real.values, real.soundness))
+
+
+def _real_tokens(attention_mask: Values) -> Flags:
+    array = arguments.as_array("attention_mask", attention_mask)
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        if isinstance(array, np.ndarray) and array.size and array.max() <= 0 > array.min():
+            mistakes.warn(
+                f"attention_mask holds {array.min()} and nothing above 0, but 0 is read as "
+                "padding. If it is an additive mask, pass `array == 0`."
+            )
+        attention_mask = array != 0
+    real = arguments.flags("attention_mask", attention_mask)
+    if len(real.shape) not in (1, 2):
+        hint = " Pass a mask that has all its dims as mask=." * (len(real.shape) == 4)
+        raise ValueError(f"attention_mask must have shape (batch, n), got {real.shape}.{hint}")
+    return replace(real, values=with_rank(real.values, 2))
 
 
 def preprocess_causal_mask(
@@ -73,6 +87,7 @@ class RealPrefix(Mask):
     """Padding that is known only for the first keys."""
 
     real: Bool[Array, "batch n"]
+    soundness: Soundness | None
 
     def _term(self, frame: Frame) -> Term:
         missing = frame.keys.count - self.real.shape[-1]
@@ -86,8 +101,10 @@ class RealPrefix(Mask):
         return frame.only(frame.keys, kept, padding=True)
 
     def _select(self, selection: Selection) -> Mask:
-        real, keys = with_rank(self.real, selection.keys.ndim), jnp.maximum(selection.keys, 0)
-        return padding(jnp.take_along_axis(real, keys, -1, mode="fill", fill_value=True))
+        # One more entry, which stands for all the later keys.
+        real = jnp.pad(self.real, ((0, 0), (0, 1)), constant_values=True)
+        real, keys = with_rank(real, selection.keys.ndim), jnp.maximum(selection.keys, 0)
+        return Padding(Flags(jnp.take_along_axis(real, keys, -1, mode="clip"), self.soundness))
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield len(self.real), 1

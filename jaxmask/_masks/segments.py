@@ -45,7 +45,7 @@ Words = tuple[Int32[Array, "..."], ...]
 def _fits_int32(ids: Array | np.ndarray) -> bool:
     if isinstance(ids, np.ndarray):
         return not ids.size or (ids.min() >= INT_MIN and ids.max() <= INT_MAX)
-    return np.iinfo(ids.dtype).max <= INT_MAX
+    return jnp.iinfo(ids.dtype).max <= INT_MAX
 
 
 def _words(ids: Array | np.ndarray, wide: bool) -> Words:

@@ -3,14 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._arrays import broadcasts_to, is_traced, with_rank
-
-
-def require_batch(described: str, own: tuple[int, ...], batch: tuple[int, ...]) -> None:
-    if not broadcasts_to(own, (1,) * len(own) + batch):  # Extra dims of size 1 are dropped.
-        raise ValueError(
-            f"{described}: expected its batch dims {own} to broadcast to the batch shape {batch}."
-        )
+from jaxmask._arrays import is_traced, pad_axis, with_rank
+from jaxmask._masks.frame import batch_first_hint, require_batch
 
 
 class Selection:
@@ -37,6 +31,12 @@ class Selection:
 
     def of_pairs(self, name: str, values: Array) -> Array:
         """For an array that broadcasts to `(*batch, heads, queries, keys)`."""
+        *batch, tokens = self.queries.shape
+        if values.ndim > 1 and 1 != values.shape[-2] < tokens:  # Known even when traced.
+            raise ValueError(
+                f"{name} has shape {values.shape}: expected an entry for each of the {tokens} "
+                f"queries on axis -2.{batch_first_hint(name, values.shape, tuple(batch))}"
+            )
         values = jnp.asarray(values).reshape((1,) * (3 - values.ndim) + values.shape)
         if values.shape[-2] != 1:
             values = self.of_queries(name, values, -2, 3)
@@ -57,4 +57,6 @@ class Selection:
         require_batch(f"{name} has shape {values.shape}", values.shape[:-rank], indices.shape[:-1])
         indices = jnp.expand_dims(indices, [n for n in range(-rank, 0) if n != axis])
         values = with_rank(values, indices.ndim)
+        if not values.shape[axis]:  # Nothing has been appended, so every slot is hidden.
+            values = pad_axis(values, axis, 1)
         return jnp.take_along_axis(values, jnp.maximum(indices, 0), axis, mode="clip")
