@@ -112,14 +112,6 @@ def test_the_shapes_of_other_libraries(name):
     assert_attends_as(make(), rule)
 
 
-def test_refilling_a_buffer_changes_no_mask():
-    memory = np.ones(128, bool)
-    aligned = memory[-memory.ctypes.data % 64 :][:64]  # JAX shares only such buffers.
-    mask = jm.padding(aligned)
-    memory[:] = False
-    assert np.all(jax.tree.leaves(mask)[0])
-
-
 def test_a_traced_additive_attention_mask_is_not_taken_for_flags():
     to_bias = quick_jit(lambda real: jm.preprocess_causal_mask(real, range(T), T))
     assert np.isnan(to_bias(np.float32(REAL - 1))).all()

@@ -143,9 +143,8 @@ def flags(name: str, values: Any) -> Flags:
     if array.dtype == bool:
         if isinstance(array, jax.Array):
             return Flags(array)
-        with jax.core.eval_context():
-            # A copy, as on a CPU JAX may share a NumPy buffer that its owner goes on to refill.
-            return Flags(jnp.asarray(array.copy()))
+        with jax.core.eval_context():  # Its values stay known under `jit`.
+            return Flags(jnp.asarray(array))
     if not (jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)):
         came = mistakes.not_an_array(values, array)
         raise TypeError(f"{name} must be a bool or 0/1 array, got {came}")
