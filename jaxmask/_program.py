@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
@@ -130,7 +131,42 @@ def trace(name: str, function: Any, **dtypes: Any) -> tuple[Program, tuple[Array
         ) from error
     if getattr(result, "shape", None) != ():
         raise TypeError(f"{signature} must give one value for scalar arguments, got {result}.")
-    return from_jaxpr(closed)
+    return _without_negated_extremes(*from_jaxpr(closed))
+
+
+def _takes_extremes(step: Step) -> bool:
+    names = "min", "max", "clamp", "select_n", "reduce_min", "reduce_max"
+    return step.primitive.name in names and jnp.issubdtype(step.outputs[0].dtype, jnp.signedinteger)
+
+
+def _without_negated_extremes(
+    program: Program, captured: tuple[Array, ...]
+) -> tuple[Program, tuple[Array, ...]]:
+    """Before CUDA 13.4, ptxas compiles `min(min(a, -b), c)` on integers without the minus.
+
+    So whatever may become a minimum or a maximum gets its operands mixed with an opaque zero.
+    """
+    if not any(map(_takes_extremes, program.steps)):
+        return program, captured
+
+    def guarded(*args: Array) -> Array:
+        zero = lax.optimization_barrier(jnp.int32(0))
+
+        def run(step: Step, *operands: Any) -> Sequence[Array]:
+            def mixed(x: Any, atom: Atom) -> Any:
+                is_at_risk = isinstance(atom, Variable) and atom.dtype == step.outputs[0].dtype
+                return x ^ zero.astype(atom.dtype) if is_at_risk else x
+
+            return step.run(
+                *map(mixed, operands, step.inputs) if _takes_extremes(step) else operands
+            )
+
+        return program(*args, run=run)[0]
+
+    inputs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.inputs)
+    with jax.disable_jit():
+        program, more = from_jaxpr(jax.make_jaxpr(guarded)(*inputs))
+    return program, captured + more
 
 
 def map_leading(function: Callable[..., Any], *args: Any) -> Any:

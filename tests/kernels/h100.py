@@ -58,12 +58,22 @@ def _h100():
     return topology.devices[0]
 
 
-def compile_for_h100(function, *args):
+def compile_for_h100(function, *args, **options):
     device = _h100()
     sharding = jax.sharding.SingleDeviceSharding(device)
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with jax.default_device(device):  # Mosaic takes its architecture from the default device.
-        return jax.jit(function).lower(*specs).compile()
+        return jax.jit(function).lower(*specs).compile(compiler_options=options)
+
+
+def ptx(function, *args):
+    """The code of all kernels in a program, XLA's and Mosaic's."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        compile_for_h100(function, *args, xla_dump_to=folder, xla_dump_emitter_re=".*")
+        return "".join(path.read_text() for path in Path(folder).glob("*.ptx"))
 
 
 def assemble(function, *args):
