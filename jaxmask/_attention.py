@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import Call
 from jaxmask._masks.base import Mask
+from jaxmask._promotion import default_promotion
 from jaxmask._scores.options import switch
 
 
@@ -107,6 +108,7 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
 
 # One `jit` around everything: eager calls compile once, and equal layers are traced once.
 @functools.partial(jax.jit, static_argnums=1)
+@default_promotion()
 def _attend(call: Call, reproducible: bool) -> tuple[Array, Array]:
     (query, key, value), visibility, scoring = call.bind()
     out, lse = call.choice.attend(reproducible)(query, key, value, visibility, scoring)

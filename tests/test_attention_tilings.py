@@ -99,7 +99,7 @@ def test_long_walks(backend, name):
 
 @pytest.fixture
 def one_short_walk_is_cut(monkeypatch):
-    for name, value in {"_LEAST_STEPS": 1, "_MOST_WALKS": 1, "_PIECES": 2}.items():
+    for name, value in {"_LEAST_STEPS": 1, "_MOST_PIECES": 8}.items():
         monkeypatch.setattr(f"jaxmask._backends.hopper.long_walks.{name}", value)
     jax.clear_caches()
     yield

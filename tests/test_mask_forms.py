@@ -245,3 +245,13 @@ def test_dense_forms_under_strict_promotion(x64):
     for got in arrays:
         np.testing.assert_array_equal(got, np.broadcast_to(visible, got.shape))
     np.testing.assert_array_equal(row, visible[:, 0, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.not_interpreted
+def test_attention_under_strict_promotion(backend):
+    x = backend.inputs(T, batch=(B,), heads=HEADS)
+    options = {"sinks": np.ones(HEADS, np.float32), "softcap": 3.0}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = backend.run(x, mixed(jm), **options)
+    backend.assert_accurate(got, mixed(rules), x, **options)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxmask._arrays import by_group
@@ -22,6 +23,11 @@ Scores: TypeAlias = Float[Array, "batch heads T S"]
 Attend: TypeAlias = Callable[[Query, Key, Value, Visibility, Scoring], tuple[Output, PerQuery]]
 # Gives the scaled and capped scores, with the number that comes first where they are hidden.
 Score: TypeAlias = Callable[[float, Query, Key, Visibility, Scoring], Scores]
+
+
+def headroom(kv_len: int, dtype: DTypeLike) -> float:
+    """A power of two for the weights, so that their sum with the largest values cannot overflow."""
+    return 1.0 if dtype == jnp.float16 else 0.5 ** (kv_len.bit_length() + 1)
 
 
 def real_tokens(term: Term, heads: int) -> Bool[Array, "#batch #heads rows"] | None:

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
 from jaxmask._backends import reference
+from jaxmask._backends.derivatives import guarded, reverse_mode_only
 from jaxmask._backends.interface import (
     Key,
     Output,
@@ -22,6 +23,7 @@ from jaxmask._backends.interface import (
     Value,
 )
 from jaxmask._planning.plan import Visibility
+from jaxmask._promotion import default_promotion
 from jaxmask._scores.scoring import Scoring
 
 # One for each of `Change.arrays`, or None where no gradient is wanted.
@@ -29,22 +31,38 @@ ArrayGradients: TypeAlias = tuple[Array | None, ...]
 Gradients: TypeAlias = tuple[Query, Key, Value, ArrayGradients]
 
 
+class Normaliser(NamedTuple):
+    """A weight is `exp(score - peak - rest)`. One lse would lose the rest beside a large peak."""
+
+    peak: PerQuery  # Near the greatest score, in the backend's own unit.
+    rest: PerQuery  # -inf for a query that sees nothing.
+
+
+Attended: TypeAlias = tuple[Output, PerQuery, Normaliser]  # With the lse in the middle.
+
+
 class Upstream(NamedTuple):
     """What the backward pass needs of the output. `d_scores = weights * (d_weights - delta)`."""
 
     out: Output
     d_out: Output
-    lse: PerQuery  # Zero for a query that sees nothing.
-    d_lse: PerQuery  # Likewise.
-    delta: PerQuery  # `out . d_out - d_lse`.
+    normaliser: Normaliser
+    d_lse: PerQuery | None
     wanted: ArrayGradients  # Zeros, in the shapes of the gradients to give.
+
+    def delta(self) -> PerQuery:
+        """`out . d_out - d_lse`. The gradients that arrive for an empty row may hold anything."""
+        rest = self.normaliser.rest
+        d_out = jnp.where((self.out == 0) & ~jnp.isfinite(self.d_out), 0, self.d_out)
+        total = (self.out.astype(rest.dtype) * d_out.astype(rest.dtype)).sum(-1)
+        return total if self.d_lse is None else total - jnp.where(rest == -jnp.inf, 0, self.d_lse)
 
 
 class Passes(NamedTuple):
-    # Gives the output, and the lse in two parts: each query's greatest score, and the rest.
-    forward: Callable[[Query, Key, Value, Visibility, Scoring], tuple[Output, PerQuery, PerQuery]]
+    forward: Callable[[Query, Key, Value, Visibility, Scoring], Attended]
     backward: Callable[[Query, Key, Value, Visibility, Scoring, Upstream], Gradients]
     score: Score
+    has_forward_mode: bool = False  # Whether `jvp` can go through the first two.
 
 
 def on_cuda_else(cuda: Passes, default: Passes) -> Passes:
@@ -55,53 +73,48 @@ def on_cuda_else(cuda: Passes, default: Passes) -> Passes:
             cuda=lambda: first(*args), default=lambda: second(*args)
         )
 
-    return Passes(*map(choose, cuda, default))
+    return Passes._make([*map(choose, cuda[:3], default[:3]), False])
+
+
+def attend(passes: Passes, *args: Any) -> tuple[Output, PerQuery]:
+    return _attend(passes, *reverse_mode_only(args))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(
+def _attend(
     passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
-    out, peak, rest = _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)
-    return out, peak + rest
+    return _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)[:2]
 
 
 def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQuery], Any]:
     change = primals[-1].change
     wanted = tuple(x.value if x.perturbed else None for x in (change.arrays if change else ()))
     args = custom_vjp_primal_tree_values(primals)
-    out, peak, rest = _vmap_as_batch(passes.forward)(*args)
-    lse = peak + rest
-    # Beside a bias such as -1e9 the rest is rounded away, and weights rebuilt from the lse would
-    # not sum to one. This factor mends them.
-    correction = change and jnp.where(lse == -jnp.inf, 1, jnp.exp((lse - peak) - rest))
-    return (out, lse), (*args, out, lse, correction, wanted)
+    out, lse, normaliser = guarded(_vmap_as_batch(passes.forward), passes.has_forward_mode)(*args)
+    return (out, lse), (args, out, None if args[-1].sinks is None else lse, normaliser, wanted)
 
 
+@default_promotion()
 def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> Any:
-    query, key, value, visibility, scoring, out, lse, correction, wanted = residuals
-    d_out, d_lse = (
-        jnp.zeros_like(result) if isinstance(given, SymbolicZero) else given
-        for result, given in zip((out, lse), cotangents, strict=True)
-    )
-    if correction is not None:  # Every gradient is linear in these, so they can carry it.
-        d_out, d_lse = (d_out * correction[..., None]).astype(out.dtype), d_lse * correction
-    delta = (out.astype(lse.dtype) * d_out.astype(lse.dtype)).sum(-1) - d_lse
-    lse, d_lse, delta = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse, d_lse, delta))
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, lse.dtype), wanted)
-    dq, dk, dv, d_arrays = _vmap_as_batch(passes.backward)(
-        query, key, value, visibility, scoring, Upstream(out, d_out, lse, d_lse, delta, zeros)
-    )
+    args, out, lse, normaliser, wanted = residuals
+    d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents)
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, normaliser.rest.dtype), wanted)
+    d_out = jnp.zeros_like(out) if d_out is None else d_out
+    upstream, scoring = Upstream(out, d_out, normaliser, d_lse, zeros), args[-1]
+    backward = guarded(_vmap_as_batch(passes.backward), passes.has_forward_mode)
+    dq, dk, dv, d_arrays = backward(*args, upstream)
 
     d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)
     d_change, d_sinks = scoring.change and scoring.change.with_arrays(d_arrays), None
     if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
-        d_sinks = -(jnp.exp(scoring.sinks[:, None] - lse) * delta).sum((0, 1))[None]
+        weights = jnp.exp(scoring.sinks[:, None] - jnp.where(lse == -jnp.inf, 0, lse))
+        d_sinks = -(weights * upstream.delta()).sum((0, 1))[None]
     d_scoring = replace(scoring, traced_scale=None, change=d_change, sinks=d_sinks, dropout=None)
     return dq, dk, dv, None, d_scoring
 
 
-attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -112,6 +125,7 @@ def score(
 
 
 @score.defjvp
+@default_promotion()
 def _score_jvp(passes: Passes, fill: float, primals: Any, tangents: Any) -> tuple[Scores, Scores]:
     """The scores' gradient is as dense as they are, so the dense formula serves."""
     query, key, visibility, scoring = primals
@@ -129,7 +143,7 @@ def _vmap_as_batch(run_pass: Callable[..., Any]) -> Callable[..., Any]:
     JAX's own rule would run every sequence for as many steps as the longest, and cannot map a
     kernel that adds into a buffer.
     """
-    folded = jax.custom_batching.custom_vmap(run_pass)
+    folded = jax.custom_batching.custom_vmap(default_promotion()(run_pass))
 
     @folded.def_vmap
     def _(size: int, is_mapped: list[Any], *args: Any) -> tuple[Any, Any]:

@@ -23,21 +23,25 @@ def attend(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
     weights, lse = softmax(score(-jnp.inf, query, key, visibility, scoring), scoring)
-    v = _for_each_head(value, query, visibility).astype(weights.dtype)
+    v = _for_each_head(value.astype(weights.dtype), query, visibility)
     out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
-    return out.astype(query.dtype), lse.swapaxes(1, 2)
+    return without_padding(out.astype(query.dtype), visibility.by_query), lse.swapaxes(1, 2)
 
 
 def score(fill: float, query: Query, key: Key, visibility: Visibility, scoring: Scoring) -> Scores:
     dtype = accumulator_dtype(query.dtype)
     q = without_padding(query.astype(dtype), visibility.by_query)
     k = _for_each_head(key.astype(dtype), query, visibility)
-    scaled = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest") * scoring.scale(4)
+    scaled = scoring.scaled(lambda q: jnp.einsum("bthd,bshd->bhts", q, k, precision="highest"), q)
     return finish(scaled, visibility, scoring, fill)
 
 
 def finish(scaled: Scores, visibility: Visibility, scoring: Scoring, fill: float) -> Scores:
     lengths = visibility.q_len, visibility.kv_len
+    # Widened before they are shared, so that their gradients are summed at that precision too.
+    scoring = scoring.map_pairs(
+        lambda x: x.astype(scaled.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    )
     i, j = (jnp.arange(length, dtype=jnp.int32) for length in lengths)
     return scoring.scores(scaled, dense(visibility.by_query, *lengths), i, j, fill)
 
@@ -52,7 +56,8 @@ def softmax(scores: Scores, scoring: Scoring) -> tuple[Scores, Float[Array, "bat
     total = exponentials.sum(-1, keepdims=True) + jnp.exp(sinks - peak)
     total = jnp.where(sees_nothing, 1, total)
     lse = jnp.where(sees_nothing, -jnp.inf, peak + jnp.log(total))
-    return scoring.drop(exponentials / total), lse[..., 0]
+    # The choice keeps a hidden weight's gradient, which may have overflowed, out of the sums.
+    return scoring.drop(jnp.where(scores == -jnp.inf, 0, exponentials / total)), lse[..., 0]
 
 
 def _for_each_head(x: Key | Value, query: Query, visibility: Visibility) -> Array:

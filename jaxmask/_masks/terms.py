@@ -1,9 +1,8 @@
 """Terms: the small language that every mask is translated to once its lengths are known.
 
 A term describes a matrix of rows and columns by arrays that, except for `Bits`, are linear in
-the tokens. Rows are
-queries and columns keys, or the reverse for a kernel that walks key by key. The planner and the
-backends know these few classes and nothing of particular masks.
+the tokens. Rows are queries and columns keys, or the reverse for a kernel that walks key by key.
+The planner and the backends know these few classes and nothing of particular masks.
 
 Every array leads with a batch and a head dim, each of size 1 where all share the array.
 """
@@ -130,6 +129,10 @@ class Bits(Term):
 
     _axes: ClassVar = {"words": "bits"}
     words: Words
+    marks_padding: bool = static(default=True)  # As for a span.
+
+    def live_rows(self) -> Bool[Array, "#batch #heads rows"]:
+        return (self.words != 0).any(2)
 
     def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
         return self.words
@@ -189,7 +192,7 @@ def either(a: Term, b: Term) -> Term:
 
 def real_rows(term: Term) -> Bool[Array, "#batch #heads rows"] | None:
     """False for the rows that `term` marks as padding, or None if it marks none."""
-    if isinstance(term, Span) and term.marks_padding:
+    if isinstance(term, Span | Bits) and term.marks_padding:
         return term.live_rows()
     if isinstance(term, AllOf | AnyOf):
         marked = [real for part in term.terms if (real := real_rows(part)) is not None]

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxmask._arrays import accumulator_dtype, is_traced
 from jaxmask._masks.arguments import as_array
+from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
 from jaxmask._program import trace
 from jaxmask._pytree import pytree, static
@@ -19,6 +20,12 @@ from jaxmask._scores.alibi import Alibi
 from jaxmask._scores.change import Change, ScoreFunction
 from jaxmask._scores.dropout import Dropout
 from jaxmask._scores.scoring import Scoring
+
+# Devices take smaller float32 numbers for zero.
+_LEAST_SCALE = float(np.finfo(np.float32).tiny)
+# Beyond these, `score / softcap` would leave float32's range. A cap of 2**100 changes no score
+# below 1e26, and one of 2**-100 leaves none that differs from 0.
+_LEAST_CAP, _MOST_CAP = 2.0**-100, 2.0**100
 
 
 @pytree
@@ -45,17 +52,19 @@ class ScoreOptions:
         if self.traced_scale is not None:
             traced = self.traced_scale.astype(wide)
             constant = lax.stop_gradient(traced)
-            size = jnp.where(constant == 0, 1, jnp.abs(constant))[None]
+            is_zero = jnp.abs(constant) < _LEAST_SCALE
+            size = jnp.where(is_zero, 1, jnp.abs(constant))[None]
+            sign = jnp.where(is_zero, 0, jnp.sign(constant))
             finite = jnp.where(jnp.isfinite(query), query, 0).astype(wide)  # Padding may hold NaN.
-            signed = query.astype(wide) * jnp.sign(constant) + finite * ((traced - constant) / size)
+            signed = query.astype(wide) * sign + finite * ((traced - constant) / size)
             query = signed.astype(query.dtype)
         elif self.fixed_scale <= 0:
             query = query * (-1 if self.fixed_scale else 0)
-        rng, shared = self.dropout_rng, self.broadcast_dropout
+        cap, rng, shared = self.softcap, self.dropout_rng, self.broadcast_dropout
         return query, Scoring(
             abs(self.fixed_scale) or 1.0,
             size,
-            self.softcap,
+            None if cap is None or cap > _MOST_CAP else max(cap, _LEAST_CAP),
             Change.of(self.bias, self.function, sizes),
             None if self.sinks is None else self.sinks.astype(wide)[None],
             None if rng is None else Dropout.of(self.dropout_rate, rng, sizes, broadcast=shared),
@@ -82,6 +91,9 @@ def check_options(
         fixed, traced = 1.0, scale
     elif scale is not None:
         fixed = static_number("scale", scale)
+        if abs(fixed) > (most := float(np.finfo(np.float32).max)):
+            raise ValueError(f"scale must fit float32, at most {most:.3g} in size, got {scale}.")
+        fixed = fixed if abs(fixed) >= _LEAST_SCALE else 0.0
     if sinks is not None and (sinks := _floats("sinks", sinks)).shape != (sizes.heads,):
         raise ValueError(f"sinks must have shape (heads,) = ({sizes.heads},), got {sinks.shape}.")
     rate = static_number("dropout_rate", dropout_rate)
@@ -127,6 +139,8 @@ def static_number(name: str, value: Any, *, finite: bool = True) -> float:
 
 
 def _floats(name: str, values: Any) -> Any:
+    if isinstance(values, Mask):
+        raise TypeError(f"{name} must be a float array, got {values!r}. Pass it as the mask.")
     array = values if isinstance(values, jax.ShapeDtypeStruct) else as_array(name, values)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         hint = " Pass a bool array as the mask." if array.dtype == bool else ""

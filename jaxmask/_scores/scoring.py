@@ -1,5 +1,6 @@
 """`Scoring`: all that a backend knows of the options that act on scores and weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
@@ -36,12 +37,28 @@ class Scoring:
             return self.fixed_scale
         return self.fixed_scale * self.traced_scale.reshape(-1, *[1] * (rank - 1))
 
+    def scaled(self, multiply: Callable[[Array], Array], query: Array) -> Array:
+        """`multiply(query) * scale`, for arrays of four dims, without overflow in between."""
+        scale = self.scale(4)
+        if query.dtype == jnp.float16:  # Its products always fit.
+            return multiply(query) * scale
+        # The query takes the scale's power of two, which loses no bits.
+        if isinstance(scale, float):
+            power = min(1.0, math.ldexp(0.5, math.frexp(scale)[1]))
+        else:
+            power = jnp.ldexp(jnp.full_like(scale, 0.5), jnp.frexp(scale)[1].clip(max=1))
+        return multiply(query * jnp.asarray(power, query.dtype)) * (scale / power)
+
     def map_pairs(self, transform: Callable[[Array], Array]) -> Self:
         """Transforms the arrays that broadcast to `(batch, heads, T, S)`."""
         change = self.change
         if change is not None:
             change = replace(change, operands=tuple(map(transform, change.operands)))
         return replace(self, change=change, dropout=jax.tree.map(transform, self.dropout))
+
+    def without_pairs(self) -> Self:
+        """For a kernel that needs only the scale, the cap and the sinks."""
+        return replace(self, change=self.change and self.change.with_arrays(()), dropout=None)
 
     def scores(
         self,
@@ -52,8 +69,8 @@ class Scoring:
         fill: float = -jnp.inf,
     ) -> Float[Array, "batch heads rows columns"]:
         """Caps, changes and masks the scaled products of the queries `i` and the keys `j`."""
-        if self.softcap is not None:
-            scaled = self.softcap * jnp.tanh(scaled / self.softcap)
+        if self.softcap is not None:  # The choice keeps a hidden NaN out of the derivative.
+            scaled = self.softcap * jnp.tanh(jnp.where(visible, scaled, 0) / self.softcap)
         if self.change is not None:
             scaled = self.change.apply(scaled, visible, i, j)
         return jnp.where(visible, scaled, fill)

@@ -15,7 +15,7 @@ from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDet
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmask._backends.hopper import counter, decode, fusing, work_order
+from jaxmask._backends.hopper import decode, fusing, intrinsics, work_order
 
 _copy = plgpu.copy_smem_to_gmem
 _SHARED = shared_memory.get_memory_space_idx(core.MemorySpace.SMEM)
@@ -70,7 +70,8 @@ def interpreted():
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _only_in_shared_memory("check_read"),
         _only_in_shared_memory("check_write"),
-        mock.patch.object(counter, "add", _count),
+        mock.patch.object(intrinsics, "fetch_add", _count),
+        mock.patch.object(intrinsics, "any_in_warp", lambda flags: flags.any()),
         # It cannot reshape a reference.
         mock.patch.object(decode, "bundled", lambda tables: (tables, lambda same: same)),
         mock.patch.object(decode, "multiprocessors", lambda: 4),

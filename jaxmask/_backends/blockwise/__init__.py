@@ -9,4 +9,5 @@ from jaxmask._backends.passes import Passes
 @functools.cache
 def passes(platform: str) -> Passes:
     bind = functools.partial
-    return Passes(bind(forward, platform), bind(backward, platform), bind(score, platform))
+    bound = bind(forward, platform), bind(backward, platform), bind(score, platform)
+    return Passes(*bound, has_forward_mode=True)

@@ -23,16 +23,15 @@ from jaxmask._backends.blockwise.tiles import (
 )
 from jaxmask._backends.interface import (
     Key,
-    Output,
-    PerQuery,
     Query,
     Scores,
     Value,
+    headroom,
     real_tokens,
     without_padding,
     without_padding_tokens,
 )
-from jaxmask._backends.passes import ArrayGradients, Gradients, Upstream
+from jaxmask._backends.passes import ArrayGradients, Attended, Gradients, Normaliser, Upstream
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import MOST_DECODED_QUERIES
 from jaxmask._planning.walk import Walk
@@ -41,7 +40,7 @@ from jaxmask._scores.scoring import Scoring
 
 def forward(
     platform: str, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, PerQuery, PerQuery]:
+) -> Attended:
     tiling = Tiling.of(platform, key, visibility)
     # Padding in queries and keys only reaches scores here, and the mask replaces those.
     if visibility.q_len <= MOST_DECODED_QUERIES:  # Cutting up a whole cache would cost far more.
@@ -50,13 +49,14 @@ def forward(
     else:
         columns = tiling.columns(key), tiling.columns(without_padding(value, visibility.by_key))
     scoring = scoring.map_pairs(tiling.pairs)
-    _, results = by_sequence(_forward, tiling.walk, scoring, (), tiling.rows(query), *columns)
+    run = functools.partial(_forward, headroom(visibility.kv_len, tiling.operand_dtype))
+    _, results = by_sequence(run, tiling.walk, scoring, (), tiling.rows(query), *columns)
     out, peak, rest = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
-    return out.astype(query.dtype), peak[..., 0], rest[..., 0]
+    return out.astype(query.dtype), (peak + rest)[..., 0], Normaliser(peak[..., 0], rest[..., 0])
 
 
 def _forward(
-    walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled | Lazy, v: Tiled | Lazy
+    shrink: float, walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled | Lazy, v: Tiled | Lazy
 ) -> Any:
     dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
 
@@ -66,11 +66,12 @@ def _forward(
         def step(tile: Tile, state: tuple[Array, ...]) -> tuple[Array, ...]:
             out, peak, total = state
             local = scoring.map_pairs(tile.of_pairs)
-            scaled = _pairwise(queries, take(k, tile.column), rows) * local.scale(4)
+            scaled = _scaled(queries, take(k, tile.column), rows, local)
             scores = local.scores(scaled, tile.visible(), *tile.indices())
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            out = out * fade + _by_head(_mix(local.drop(weights), take(v, tile.column)), rows)
+            mixed = _mix(local.drop(weights) * shrink, take(v, tile.column))
+            out = out * fade + _by_head(mixed, rows)
             return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros_like(_by_head(queries, rows)[..., :1], dtype)
@@ -79,7 +80,7 @@ def _forward(
         peak = jnp.maximum(sinks, jnp.finfo(dtype).min)
         state = zeros.repeat(v.shape[-1], -1), peak, jnp.exp(sinks - peak)
         out, peak, total = visit(walk, row, step, state)
-        return out / jnp.where(total == 0, 1, total), peak, jnp.log(total)
+        return out / jnp.where(total == 0, 1, total * shrink), peak, jnp.log(total)
 
     results = lax.map(row_tile, jnp.arange(walk.row_tiles, dtype=jnp.int32))
     return (), tuple(x.swapaxes(0, 1) for x in results)
@@ -98,12 +99,14 @@ def backward(
     rows, columns = tiling.walk.shape[:2]
     query, key, value = without_padding_tokens(query, key, value, visibility)
     tiled = tiling.rows(query), tiling.columns(key), tiling.columns(value)
-    d_out = tiling.rows(upstream.d_out)
-    lse, delta = (tiling.rows(x[..., None], x.dtype) for x in (upstream.lse, upstream.delta))
+    d_out = tiling.rows(without_padding(upstream.d_out, visibility.by_query))
+    peak, rest = upstream.normaliser
+    per_query = peak, jnp.where(rest == -jnp.inf, 0, rest), upstream.delta()
+    tiled += d_out, *(tiling.rows(x[..., None], x.dtype) for x in per_query)
     count = len(scoring.change.operands) if scoring.change else 0
     totals = jax.tree.map(tiling.pairs, upstream.wanted[:count]) + upstream.wanted[count:]
     totals, (dq, dk, dv) = by_sequence(
-        _backward, tiling.walk, scoring.map_pairs(tiling.pairs), totals, *tiled, d_out, lse, delta
+        _backward, tiling.walk, scoring.map_pairs(tiling.pairs), totals, *tiled
     )
     return (
         join(dq * scoring.scale(5), rows, visibility.q_len).astype(query.dtype),
@@ -114,22 +117,24 @@ def backward(
 
 
 def _backward(
-    walk: Walk, scoring: Scoring, totals: ArrayGradients, q: Tiled, k: Tiled, v: Tiled, *rest: Tiled
+    walk: Walk, scoring: Scoring, totals: ArrayGradients, q: Tiled, k: Tiled, v: Tiled, *more: Tiled
 ) -> Any:
     """The gradients, those of `q` and `k` still without the scale."""
     dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
 
     def row_tile(sums: tuple[Any, ...], row: Array) -> tuple[Any, Array]:
-        queries, d_out, lse, delta = (take(x, row) for x in (q, *rest))
+        queries, d_out, *per_query = (take(x, row) for x in (q, *more))
+        peak, rest, delta = (_by_head(x, rows) for x in per_query)
 
         def step(tile: Tile, state: tuple[Any, ...]) -> tuple[Any, ...]:
             dq, dk, dv, totals = state
             local, keys = scoring.map_pairs(tile.of_pairs), take(k, tile.column)
-            scaled = _pairwise(queries, keys, rows) * local.scale(4)
+            scaled = _scaled(queries, keys, rows, local)
             scores, pull_back = _scores_and_pull_back(tile, local, scaled, totals)
-            weights = jnp.exp(scores - _by_head(lse, rows))
+            # Computed again, a large score may round to just above its peak.
+            weights = jnp.exp(jnp.where(scores > peak, 0, scores - peak) - rest)
             d_weights = local.drop(_pairwise(d_out, take(v, tile.column), rows))
-            d_scaled, totals = pull_back(weights * (d_weights - _by_head(delta, rows)))
+            d_scaled, totals = pull_back(weights * (d_weights - delta))
             return (
                 dq + _mix(d_scaled, keys),
                 add_at(dk, (0, tile.column), _mix_transposed(d_scaled, queries)[:, None]),
@@ -190,7 +195,7 @@ def _score(fill: float, walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled
     rows, columns = walk.shape[:2]
 
     def step(tile: Tile, everything: Array) -> Array:
-        scaled = _pairwise(take(q, tile.row), take(k, tile.column), rows) * scoring.scale(4)
+        scaled = _scaled(take(q, tile.row), take(k, tile.column), rows, scoring)
         scores = scoring.scores(scaled, tile.visible(), *tile.indices(), fill=fill)
         return lax.dynamic_update_slice(everything, scores, tile.corner(everything))
 
@@ -207,6 +212,10 @@ def _by_head(stacked: Array, rows: int) -> Float[Array, "batch heads rows n"]:
 
 def _pairwise(per_row: Array, per_column: Array, rows: int) -> Float[Array, "b heads rows columns"]:
     return _by_head(_product("bhqd,bhkd->bhqk", per_row, per_column), rows)
+
+
+def _scaled(queries: Array, keys: Array, rows: int, scoring: Scoring) -> Array:
+    return scoring.scaled(lambda queries: _pairwise(queries, keys, rows), queries)
 
 
 def _mix(weights: Array, per_column: Array) -> Float[Array, "batch kv_heads rows dim"]:

@@ -7,22 +7,18 @@ is a sum along the keys, or if the heads are wide. It repeats two of the five pr
 
 from jaxtyping import Array
 
-from jaxmask._arrays import pad_axis, round_up
 from jaxmask._backends.hopper.fragments import ROWS
 from jaxmask._backends.hopper.key_gradients import key_gradients
 from jaxmask._backends.hopper.launch import padded_dim, tileable
-from jaxmask._backends.hopper.per_query import per_query
+from jaxmask._backends.hopper.per_query import LONGEST_TILE, per_query
 from jaxmask._backends.hopper.query_gradients import query_gradients
-from jaxmask._backends.hopper.scorer import LOG2_E, exponent_factor
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients
 from jaxmask._backends.hopper.wide_key_gradients import wide_key_gradients
-from jaxmask._backends.interface import Key, Query, Value, without_padding_tokens
+from jaxmask._backends.interface import Key, Query, Value, without_padding, without_padding_tokens
 from jaxmask._backends.passes import Gradients, Upstream
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import backward_tile, query_gradient_tile
 from jaxmask._scores.scoring import Scoring
-
-_LONGEST_TILE = 128
 
 
 def backward(
@@ -43,17 +39,15 @@ def backward(
     others = {n: x for n, x in wanted.items() if n not in along_keys}
 
     def tiled(*operands: Array) -> list[Array]:
-        return [tileable(x, _LONGEST_TILE, padded_dim(x)) for x in operands]
+        return [tileable(x, LONGEST_TILE, padded_dim(x)) for x in operands]
 
-    def by_head(x: Array) -> Array:
-        return pad_axis(x.swapaxes(1, 2), 2, round_up(q_len, _LONGEST_TILE))
-
-    lse = by_head(upstream.lse * (LOG2_E / exponent_factor(scoring)))
     q, k, v, d_out, out = tiled(query, key, value, upstream.d_out, upstream.out)
-    inputs = BackwardInputs(q, k, v, d_out, per_query(out, d_out, lse, by_head(upstream.d_lse)))
+    fields = per_query(upstream._replace(out=out, d_out=d_out), scoring)
+    inputs = BackwardInputs(q, k, v, d_out, fields)
     # For the kernels that do not clear padding themselves.
-    q, k, v = tiled(*without_padding_tokens(query, key, value, visibility))
-    cleared = inputs._replace(q=q, k=k, v=v)
+    zeroed = without_padding_tokens(query, key, value, visibility)
+    q, k, v, d_out = tiled(*zeroed, without_padding(upstream.d_out, visibility.by_query))
+    cleared = BackwardInputs(q, k, v, d_out, fields)
 
     operands = OperandGradients.of(others, (batch, heads, kv_len, q_len), by_key, reproducible)
     if by_key.rows == ROWS:

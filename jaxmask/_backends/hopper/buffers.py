@@ -54,7 +54,7 @@ class Ring:
     def slots(self) -> int:
         return self.buffers[0].shape[0]
 
-    def slot(self, step: Step) -> Step:
+    def slot(self, step: Step) -> Any:
         return step & (self.slots - 1)  # The number of slots is a power of two.
 
     def claim(self, step: Step) -> None:

@@ -21,7 +21,6 @@ from jaxmask._backends.hopper.fragments import (
     ROWS,
     Ref,
     accumulator,
-    by_row,
     per_row_of,
     product,
     transposed,
@@ -32,10 +31,11 @@ from jaxmask._backends.hopper.launch import CONSUMERS, bundled, launch, speciali
 from jaxmask._backends.hopper.merge import THREADS, merge
 from jaxmask._backends.hopper.padding import Padding, clear
 from jaxmask._backends.hopper.scorer import Scorer
-from jaxmask._backends.hopper.softmax import OnlineSoftmax
+from jaxmask._backends.hopper.softmax import OnlineSoftmax, weight_of_peak
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out
 from jaxmask._backends.hopper.work_order import Item
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value
+from jaxmask._backends.interface import Key, Output, Query, Value
+from jaxmask._backends.passes import Normaliser
 from jaxmask._device import multiprocessors
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import decode_tile
@@ -59,7 +59,7 @@ class _Scratch(NamedTuple):
 
 def forward(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, PerQuery, PerQuery]:
+) -> tuple[Output, Normaliser]:
     (batch, q_len, heads, _), kv_heads, dtype = query.shape, key.shape[2], query.dtype
     # Padding would copy the whole cache, so the head dims are only what the tensor cores need.
     dim, value_dim = round_up(key.shape[3], 16), round_up(value.shape[3], 16)
@@ -103,9 +103,10 @@ def forward(
         lax.cond(kernel.steps > 0, lambda: specialise(kernel.produce, kernel.consume), kernel.idle)
 
     run = launch(body, "jaxmask_decode", len(order), outputs, scratch)
-    out, lse = run(bundle, q, k, v, laid_out(packing.scoring(scoring), walk.shape))
-    out, peak, rest = merge(out, lse, scoring.sinks, packing, dtype)
-    return out[..., : value.shape[3]], peak, rest
+    packed = laid_out(packing.scoring(scoring), walk.shape)
+    outs, normalisers = run(bundle, q, k, v, packed)
+    out, normaliser = merge(outs, normalisers, scoring, packing, k.shape[1], dtype)
+    return out[..., : value.shape[3]], normaliser
 
 
 def _splits(batch: int, blocks_per_sequence: int, tiles: int) -> int:
@@ -132,7 +133,7 @@ class _Kernel(NamedTuple):
     v: Ref
     scoring: Scoring
     out: Ref
-    lse: Ref  # In two parts.
+    normalisers: Ref  # The peaks, and the rests.
     scratch: _Scratch
 
     def produce(self) -> None:
@@ -155,20 +156,21 @@ class _Kernel(NamedTuple):
             def turn(n: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
                 return self._step(scorer, n * CONSUMERS + consumer, softmax, out)
 
-            return lax.fori_loop(0, turns, turn, OnlineSoftmax.start(scorer, None)), out[...]
+            start = OnlineSoftmax.start(scorer, None, weight_of_peak(self.v.shape[1], self.v.dtype))
+            return lax.fori_loop(0, turns, turn, start), out[...]
 
         plgpu.barrier_wait(scratch.queries_arrived)
         softmax, out = pl.run_scoped(accumulate, accumulator(self.v.shape[3]))
         destination = self.out.at[*self._part(consumer), self._stored_rows()]
-        out, lse_parts = softmax.finish(out, scorer)
+        out, normaliser = softmax.finish(out)
         send(out, scratch.staging.at[consumer], destination)
-        self._store_lse(consumer, *lse_parts)
+        self._store_normaliser(consumer, *normaliser)
         finish_sending()
 
     def idle(self) -> None:
         """Marks the block's parts as empty, and leaves their outputs unwritten."""
         for consumer in range(CONSUMERS):
-            self._store_lse(consumer, per_row_of(-jnp.inf), per_row_of(-jnp.inf))
+            self._store_normaliser(consumer, per_row_of(-jnp.inf), per_row_of(-jnp.inf))
 
     def _step(self, scorer: Scorer, step: Array, softmax: OnlineSoftmax, out: Ref) -> OnlineSoftmax:
         queries, _, keys, tickets, values, _ = self.scratch
@@ -179,10 +181,8 @@ class _Kernel(NamedTuple):
         first_key = column_tile(ticket) * width
         tile = Tile(self.item.where, self.first_row, first_key, width, rows_per_query=self.group)
         scores = TileMask(self.walk, tile, ticket).apply(scorer.scores(products, tile))
-        softmax, fade = softmax.rise(scores, scorer)
+        softmax, scores, out[...] = softmax.rise(scores, scores.max(axis=1), out[...], scorer)
         softmax, weights = softmax.add(scores, scorer)
-        so_far = out[...]
-        out[...] = so_far * by_row(fade, so_far)
 
         (v,) = values.wait(step)
         if self.real is not None:
@@ -196,9 +196,9 @@ class _Kernel(NamedTuple):
     def _part(self, consumer: Array | int) -> tuple[Array, ...]:
         return *self.item.where, self.split * CONSUMERS + consumer
 
-    def _store_lse(self, consumer: Array | int, peak: Array, rest: Array) -> None:
+    def _store_normaliser(self, consumer: Array | int, peak: Array, rest: Array) -> None:
         own = *self._part(consumer), pl.ds(self.first_row, ROWS)
-        self.lse[0, *own], self.lse[1, *own] = peak, rest
+        self.normalisers[0, *own], self.normalisers[1, *own] = peak, rest
 
     def _stored_rows(self) -> Any:
         """The other rows of the product hold garbage, which reaches no other row."""

@@ -16,7 +16,6 @@ from jaxmask._backends.hopper.fragments import (
     ROWS,
     Ref,
     accumulator,
-    by_row,
     matrix_of,
     transposed,
 )
@@ -24,10 +23,11 @@ from jaxmask._backends.hopper.launch import launch, padded_dim, specialise, tile
 from jaxmask._backends.hopper.padding import Padding, clearing
 from jaxmask._backends.hopper.resident import KeyRings, Resident, Share
 from jaxmask._backends.hopper.scorer import Scorer
-from jaxmask._backends.hopper.softmax import OnlineSoftmax
+from jaxmask._backends.hopper.softmax import OnlineSoftmax, weight_of_peak
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_span
 from jaxmask._backends.hopper.work_order import WorkOrder
-from jaxmask._backends.interface import Key, Output, PerQuery, Query, Value
+from jaxmask._backends.interface import Key, Output, Query, Value
+from jaxmask._backends.passes import Normaliser
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import forward_tile
 from jaxmask._planning.walk import Walk, column_tile
@@ -42,7 +42,7 @@ class _Scratch(NamedTuple):
 
 def forward(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, PerQuery, PerQuery]:
+) -> tuple[Output, Normaliser]:
     (batch, q_len, heads, _), kv_heads = query.shape, key.shape[2]
     dim, value_dim = padded_dim(key), padded_dim(value)
     kind = visibility.kind(heads // kv_heads, plain=scoring.is_plain)
@@ -60,10 +60,8 @@ def forward(
         meeting=plgpu.Barrier(num_arrivals=consumers),
     )
     assert scratch.rings.values.slots > 1, "A step waits for its values while it holds the last."
-    outputs = (
-        jax.ShapeDtypeStruct((*q.shape[:3], value_dim), q.dtype),
-        jax.ShapeDtypeStruct((2, batch, heads, walk.row_tiles * rows), jnp.float32),
-    )
+    per_query = jax.ShapeDtypeStruct((batch, heads, walk.row_tiles * rows), jnp.float32)
+    outputs = jax.ShapeDtypeStruct((*q.shape[:3], value_dim), q.dtype), (per_query, per_query)
 
     def body(q: Ref, k: Ref, v: Ref, walk: Walk, *refs: Any) -> None:
         block = Resident(order, items_drawn, (q,), k, v, walk, refs[-1].rings)
@@ -71,9 +69,9 @@ def forward(
 
     run = launch(body, "jaxmask_forward", order.resident_blocks, outputs, scratch, consumers)
     padding = Padding.of(visibility.by_key, kv_heads, columns)
-    out, lse = run(q, k, v, walk, padding, laid_out(scoring, shape))
-    peak, rest = lse[..., :q_len].swapaxes(2, 3)
-    return out[:, :q_len, :, : value.shape[3]], peak, rest
+    out, parts = run(q, k, v, walk, padding, laid_out(scoring, shape))
+    normaliser = Normaliser(*(x[..., :q_len].swapaxes(1, 2) for x in parts))
+    return out[:, :q_len, :, : value.shape[3]], normaliser
 
 
 class _Kernel(NamedTuple):
@@ -82,7 +80,7 @@ class _Kernel(NamedTuple):
     padding: Padding | None
     scoring: Scoring
     out: Ref
-    lse: Ref  # In two parts.
+    normaliser: tuple[Ref, Ref]
     scratch: _Scratch
 
     def consume(self, consumer: Array) -> None:
@@ -91,7 +89,8 @@ class _Kernel(NamedTuple):
     def _compute(self, consumer: Array, share: Share, first_step: Array, end: Array) -> None:
         scorer, sinks = Scorer(self.scoring, share.sequence), self.scoring.sinks
         sink = None if sinks is None else sinks[shared_index(sinks, share.where)]
-        start, value_dim = OnlineSoftmax.start(scorer, sink), self.out.shape[3]
+        _, kv_len, _, value_dim = self.block.v.shape
+        start = OnlineSoftmax.start(scorer, sink, weight_of_peak(kv_len, self.out.dtype))
         attend = functools.partial(self._attend, share, consumer, (first_step, end), start)
 
         def see_nothing() -> tuple[Array, OnlineSoftmax]:
@@ -101,10 +100,10 @@ class _Kernel(NamedTuple):
         out, softmax = lax.cond(
             end > first_step, lambda: pl.run_scoped(attend, accumulator(value_dim)), see_nothing
         )
-        out, lse_parts = softmax.finish(out, scorer)
+        out, parts = softmax.finish(out)
         send(out, self.scratch.staging.at[consumer], self.out.at[share.tokens])
-        for part, values in enumerate(lse_parts):
-            self.lse[part, *share.where, share.rows] = values
+        for destination, part in zip(self.normaliser, parts, strict=True):
+            destination[*share.where, share.rows] = part
 
     def _attend(
         self,
@@ -137,13 +136,14 @@ class _Kernel(NamedTuple):
             keys.release(step)
             queries.release(0, when=step == end - 1)
             scores = mask.apply(scorer.scores(products, tile))
-            softmax, fade = softmax.rise(scores, scorer)
+            greatest = scores.max(axis=1)
             clear(*values.wait(step))
-            # Done before the exponentials, the rescaling hides among them: 2 to 7% faster.
-            if last_weights is not None:
+            if last_weights is None:
+                softmax, scores, _ = softmax.rise(scores, greatest, None, scorer)
+            else:
                 so_far = out[...]
                 values.release(step - 1)
-                out[...] = so_far * by_row(fade, so_far)
+                softmax, scores, out[...] = softmax.rise(scores, greatest, so_far, scorer)
             softmax, weights = softmax.add(scores, scorer)
             return softmax, scorer.dropper(tile)(weights).astype(q.dtype)
 

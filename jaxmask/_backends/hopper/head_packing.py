@@ -42,9 +42,8 @@ class HeadPacking(NamedTuple):
         return replace(walk, clauses=clauses, shape=walk.shape._replace(rows=ROWS))
 
     def scoring(self, scoring: Scoring) -> Scoring:
-        """Without the sinks."""
-        packed = scoring.map_pairs(lambda x: x if x.shape[1:3] == (1, 1) else self._pack(x))
-        return replace(packed, sinks=None)
+        """The sinks stay as they are."""
+        return scoring.map_pairs(lambda x: x if x.shape[1:3] == (1, 1) else self._pack(x))
 
     def place(self, token: Array, head: Array) -> tuple[Array, Array]:
         """The key head and the row of a query."""

@@ -21,7 +21,6 @@ from jaxmask._backends.hopper.fragments import (
     ROWS,
     Ref,
     accumulator,
-    load_per_column,
     opaque_zero,
     product,
     transposed,
@@ -29,6 +28,7 @@ from jaxmask._backends.hopper.fragments import (
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise
 from jaxmask._backends.hopper.long_walks import LongWalks
 from jaxmask._backends.hopper.padding import Padding, clearing
+from jaxmask._backends.hopper.per_query import LEVEL, MINUS_DELTA
 from jaxmask._backends.hopper.query_stream import QueryRings, QueryStream, Ticket
 from jaxmask._backends.hopper.query_sums import QuerySums
 from jaxmask._backends.hopper.scorer import Scorer
@@ -161,16 +161,14 @@ class _Kernel(NamedTuple):
         dq = None if self.dq is None else accumulator(_DQ_COLUMNS)
         ticket, weights, slopes = pl.run_scoped(weigh, accumulator(width), dq)
         tile = self.stream.tile(ticket, mine.start)
-
-        def minus_delta() -> Array:
-            return tile.spread(load_per_column(per_query.at[1]), 1)
+        gradient = TileGradient(scorer, self.operands, consumer, tile, per_query)
+        minus_delta = functools.partial(gradient.field, MINUS_DELTA)
 
         def differentiate(centred: Ref) -> Array:
             centred[...] = minus_delta()  # In place of zeros and a subtraction: 4% faster.
             plgpu.wgmma(centred, self.stream.own(step)[1].at[mine], transposed(d_out))
             if self.dq is not None:
                 self._send_dq(consumer, last)
-            gradient = TileGradient(scorer, self.operands, consumer, tile)
             return gradient.of_products(slopes, centred[...], minus_delta).astype(q.dtype)
 
         d_scores = pl.run_scoped(differentiate, accumulator(width))
@@ -178,7 +176,7 @@ class _Kernel(NamedTuple):
             self.scratch.d_scores[step & 1, mine] = d_scores
         plgpu.wgmma(dv, weights.astype(q.dtype), d_out)
         plgpu.wgmma(dk, d_scores, q)
-        plgpu.commit_smem()  # Also keeps the copy engine behind the reads of lse and delta.
+        plgpu.commit_smem()  # Also keeps the copy engine behind the reads of `per_query`.
         ring.contribute(step + 1)
         finish_sending()
         plgpu.wgmma_wait(0)
@@ -190,30 +188,31 @@ class _Kernel(NamedTuple):
     ) -> tuple[Ticket, Array, list[Array]]:
         """Gives a step's ticket, weights and their slopes, and stages the last step's dQ."""
         stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
-        (q, _, per_query), first_row = rings.queries.contents(step), consumer * ROWS
+        (q, d_out, per_query), first_row = rings.queries.contents(step), consumer * ROWS
         ticket = stream.ticket(step)
-        # If the scores leave the registers for it, the lse is loaded ahead of the products, and dQ
-        # is computed under the exponentials. Each gains 2 to 10%.
-        early_lse = load_per_column(per_query.at[0]) if scorer.is_bare else None
+        tile = stream.tile(ticket, first_row)
+        gradient = TileGradient(scorer, self.operands, consumer, tile, per_query)
+        # If the scores leave the registers for it, the level is loaded ahead of the products, and
+        # dQ is computed under the exponentials. Each gains 2 to 10%.
+        early_level = gradient.field(LEVEL) if scorer.is_bare else None
         before, after = (None, dq) if scorer.is_bare else (dq, None)
         if before is not None:
             plgpu.wgmma(before, *self._dq_factors(consumer, step - 1))
         plgpu.wgmma(products, stream.own(step)[0].at[pl.ds(first_row, ROWS)], transposed(q))
         if after is not None:
             plgpu.wgmma(after, *self._dq_factors(consumer, step - 1))
-        tile = stream.tile(ticket, first_row)
         mask = TileMask(stream.walk, tile, ticket[0], self.span)
+        is_shifted = gradient.is_shifted()
         clear = clearing(self.query_padding, tile.where, column_tile(ticket[0]), consumer, meeting)
 
         if before is not None:
             query_sums.stage(plgpu.wgmma_accumulator_load(before, wait_n=1), staging.at[consumer])
-        lse = load_per_column(per_query.at[0]) if early_lse is None else early_lse
+        level = gradient.field(LEVEL) if early_level is None else early_level
         finished = plgpu.wgmma_accumulator_load(products, wait_n=0 if after is None else 1)
-        gradient = TileGradient(scorer, self.operands, consumer, tile)
-        weights, slopes = gradient.weigh(finished, mask, tile.spread(lse, 1))
+        weights, slopes = gradient.weigh(finished, mask, level, is_shifted)
         if after is not None:
             query_sums.stage(after[...], staging.at[consumer])
-        clear(q)
+        clear(q, d_out)
         # Rounding early frees registers, unless the weights are their own slopes.
         return ticket, weights if scorer.is_bare else weights.astype(q.dtype), slopes
 

@@ -18,7 +18,7 @@ from jaxmask._device import multiprocessors
 from jaxmask._masks.terms import is_regular
 from jaxmask._planning.walk import Walk
 
-_MOST_WALKS, _PIECES = 64, 8
+_MOST_PIECES = 512  # Of all walks together.
 _LEAST_STEPS = 64  # Below this, a piece would take longer to start than to run.
 _WAVES = 4  # With so many blocks for each multiprocessor, regular walks even out.
 
@@ -39,7 +39,10 @@ class LongWalks(NamedTuple):
         if is_short or (is_even and order.size >= _WAVES * multiprocessors()):
             return None
 
-        index, walks = jnp.arange(order.size, dtype=jnp.int32), min(_MOST_WALKS, order.size)
+        # Few key heads make many long walks. Cutting more of them, less finely, gains 5% there.
+        pieces = 4 if is_even and order.size > _MOST_PIECES // 8 else 8
+        walks = min(_MOST_PIECES // pieces, order.size)
+        index = jnp.arange(order.size, dtype=jnp.int32)
         counts, item = by_group(walk.step_counts, group).astype(jnp.float32), order.item(index)
         steps = counts.mean(2)[*shared_index(counts, item.where), item.tile] * group
         steps = jnp.broadcast_to(steps, index.shape)
@@ -49,12 +52,13 @@ class LongWalks(NamedTuple):
         ranked = jnp.argsort(steps, descending=True).astype(jnp.int32)
         is_cut = steps[ranked[:walks]] > jnp.maximum(fair_share / _WAVES, _LEAST_STEPS)
         cuts = is_cut.sum(dtype=jnp.int32)
-        outlast_a_piece = steps > jnp.maximum(steps.max() / _PIECES, steps.min())
+        outlast_a_piece = steps > jnp.maximum(steps.max() / pieces, steps.min())
         ahead = jnp.maximum(outlast_a_piece.sum(dtype=jnp.int32) - cuts, 0)
 
         zeros = (jnp.zeros((walks, keys, x.shape[3]), jnp.float32) for x in (inputs.k, inputs.v))
         cut = jnp.where(is_cut, ranked[:walks], -1)
-        return cls(order, _jobs(ranked, cuts, ahead, walks), cut, tuple(map(jax.new_ref, zeros)))
+        jobs = _jobs(ranked, cuts, ahead, walks, pieces)
+        return cls(order, jobs, cut, tuple(map(jax.new_ref, zeros)))
 
     def job(self, jobs: Ref, block: Array) -> tuple[Array, tuple[Array, Array], tuple[Ref, ...]]:
         """A block's item or -1, which piece of how many it takes, and the totals for a piece."""
@@ -73,13 +77,15 @@ class LongWalks(NamedTuple):
         )
 
 
-def _jobs(ranked: Int32[Array, "items"], cuts: Array, ahead: Array, most_cuts: int) -> Array:
-    """Puts first the `ahead` whole items that outlast a piece, then the pieces, then the rest."""
-    block = jnp.arange(len(ranked) + most_cuts * (_PIECES - 1), dtype=jnp.int32)
+def _jobs(
+    ranked: Int32[Array, "items"], cuts: Array, ahead: Array, most_cuts: int, n: int
+) -> Array:
+    """First the `ahead` whole items that outlast a piece, then `n` pieces a cut, then the rest."""
+    block = jnp.arange(len(ranked) + most_cuts * (n - 1), dtype=jnp.int32)
     # Like pieces of all walks run together, as they read the same queries.
     piece, place = jnp.divmod(block - ahead, jnp.maximum(cuts, 1))
-    is_piece = (block >= ahead) & (block < ahead + cuts * _PIECES)
-    rank = jnp.where(is_piece, place, cuts + block - jnp.where(block < ahead, 0, cuts * _PIECES))
+    is_piece = (block >= ahead) & (block < ahead + cuts * n)
+    rank = jnp.where(is_piece, place, cuts + block - jnp.where(block < ahead, 0, cuts * n))
     index = ranked.at[rank].get(mode="fill", fill_value=-1)
-    piece, pieces, place = (jnp.where(is_piece, *x) for x in ((piece, 0), (_PIECES, 1), (place, 0)))
+    piece, pieces, place = (jnp.where(is_piece, *x) for x in ((piece, 0), (n, 1), (place, 0)))
     return jnp.stack([index, piece, pieces, place]).astype(jnp.int32)

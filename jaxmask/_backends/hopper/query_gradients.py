@@ -10,8 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._backends.hopper.buffers import finish_sending, send, staging_for
-from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, load_per_row, transposed
+from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, transposed
 from jaxmask._backends.hopper.launch import launch, specialise
+from jaxmask._backends.hopper.per_query import LEVEL, MINUS_DELTA
 from jaxmask._backends.hopper.resident import KeyRings, Resident, Share
 from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_span
@@ -61,25 +62,26 @@ class _Kernel(NamedTuple):
         walk, (own, _, keys, tickets, values) = self.block.walk, self.block.rings
         scorer, width = Scorer(self.scoring, share.sequence), walk.shape.columns
         span = load_span(walk.clauses[0], share.where, share.first_row)
-        per_query = (self.per_query.at[*share.where, n, share.rows] for n in range(2))
-        lse, minus_delta = map(load_per_row, per_query)
+        per_query = self.per_query.at[*share.where, :, share.rows]
+        first_tile = Tile(share.where, share.first_row, jnp.int32(0), width)
+        first = TileGradient(scorer, self.operands, 0, first_tile, per_query)
+        level, minus_delta = first.field(LEVEL), first.field(MINUS_DELTA)
+        is_shifted = first.is_shifted()
 
         def differentiate(step: Array, products: Ref, d_weights: Ref) -> Array:
             q, d_out = self.block.own(consumer, step)
             plgpu.wgmma(products, q, transposed(*keys.contents(step)))
             plgpu.wgmma(d_weights, d_out, transposed(*values.contents(step)))
             ticket = tickets[keys.slot(step)]
-            tile = Tile(share.where, share.first_row, column_tile(ticket) * width, width)
-            mask = TileMask(walk, tile, ticket, span)
-            gradient = TileGradient(scorer, self.operands, 0, tile)
+            tile = first_tile._replace(first_column=column_tile(ticket) * width)
+            mask, gradient = TileMask(walk, tile, ticket, span), first._replace(tile=tile)
             finished = plgpu.wgmma_accumulator_load(products, wait_n=1)
-            _, slopes = gradient.weigh(finished, mask, tile.spread(lse, 0))
-            shift = tile.spread(minus_delta, 0)
-            centred = d_weights[...] + shift
+            _, slopes = gradient.weigh(finished, mask, level, is_shifted)
+            centred = d_weights[...] + minus_delta
             values.release(step)
             if self.staging is not None:
                 own.release(0, when=step == end - 1)
-            return gradient.of_products(slopes, centred, lambda: shift)
+            return gradient.of_products(slopes, centred, lambda: minus_delta)
 
         def accumulate(dq: Ref) -> Array:
             @pl.loop(first_step, end)

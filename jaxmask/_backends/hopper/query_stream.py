@@ -17,6 +17,7 @@ from jaxmask._arrays import Where
 from jaxmask._backends.hopper.buffers import Ring, matrices
 from jaxmask._backends.hopper.fragments import Ref, opaque_zero
 from jaxmask._backends.hopper.launch import CONSUMERS
+from jaxmask._backends.hopper.per_query import FIELDS
 from jaxmask._backends.hopper.tile import Tile
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs
 from jaxmask._backends.hopper.work_order import Item
@@ -30,7 +31,7 @@ Ticket: TypeAlias = tuple[Array, Array]  # With its query head.
 
 class QueryRings(NamedTuple):
     own: Ring  # One slot, for the block's keys and values.
-    queries: Ring  # With their dO, and their lse and delta.
+    queries: Ring  # With their dO, and their `per_query` fields.
     tickets: Ref  # For each slot of `queries`.
 
     @classmethod
@@ -39,7 +40,7 @@ class QueryRings(NamedTuple):
         (keys, queries), dtype = shape[:2], inputs.q.dtype
         dims = inputs.k.shape[3], inputs.v.shape[3]
         streamed = [matrices((_STAGES, queries, dim), dtype) for dim in dims]
-        streamed.append(plgpu.SMEM((_STAGES, 2, queries), jnp.float32))
+        streamed.append(plgpu.SMEM((_STAGES, len(FIELDS), queries), jnp.float32))
         return cls(
             Ring.of(*(matrices((1, keys, dim), dtype) for dim in dims), readers=CONSUMERS),
             Ring.of(*streamed, readers=CONSUMERS, more_writers=contributors),

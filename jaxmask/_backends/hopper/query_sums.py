@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxmask._arrays import Where, shared_index, tile_count
-from jaxmask._backends.hopper import counter
+from jaxmask._backends.hopper import intrinsics
 from jaxmask._backends.hopper.buffers import finish_sending, matrices, send
 from jaxmask._backends.hopper.fragments import LANES, MATRIX, ROWS, Ref, matrix_of
 from jaxmask._backends.hopper.launch import launch_plain
@@ -47,19 +47,19 @@ class QuerySums(NamedTuple):
     def prepare(self, mailbox: Ref, where: Where, column: Array) -> None:
         """Returns once a step's tiles may be added to. Whoever zeroes them waits for nobody."""
         state = self.states.at[*where, pl.ds(column, 1)]
-        seen = counter.add(state, mailbox)
+        seen = intrinsics.fetch_add(state, mailbox)
 
         @pl.when(seen == 0)
         def _() -> None:
             for tile in range(self.tiles_per_step):
                 own = self.tiles.at[*where, column * self.tiles_per_step + tile]
                 own[...] = jnp.zeros(own.shape, jnp.float32)
-            counter.add(state, mailbox, _ZEROED, publish=True)
+            intrinsics.fetch_add(state, mailbox, _ZEROED, publish=True)
 
         def is_being_zeroed(state: Array) -> Array:
             return (state > 0) & (state < _ZEROED)
 
-        lax.while_loop(is_being_zeroed, lambda _: counter.add(state, mailbox), seen)
+        lax.while_loop(is_being_zeroed, lambda _: intrinsics.fetch_add(state, mailbox, 0), seen)
 
     def rounded(self, scale: Float[Array, "#batch"], like: Query) -> Query:
         (batch, tokens, heads, dim), per_step = like.shape, self.tiles_per_step

@@ -1,7 +1,7 @@
 """Thread blocks that stay resident, and each take one tile of queries after another.
 
-The producer loads the next item while the consumers finish the last. Steps count on from item to
-item, so that the rings keep turning.
+The producer loads the next item while the consumers finish the last. An item's first step is the
+slot after the last item's, so that the rings keep turning.
 """
 
 import functools
@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._backends.hopper import counter
+from jaxmask._backends.hopper import intrinsics
 from jaxmask._backends.hopper.buffers import Ring, finish_sending, matrices
 from jaxmask._backends.hopper.fragments import ROWS, Ref, opaque_zero
 from jaxmask._backends.hopper.key_stream import stream_keys
@@ -103,8 +103,8 @@ class Resident(NamedTuple):
             end, heads = first_step + steps, self.order.heads
             stream_keys(self.walk, item, heads, streams, tickets, (first_step, end), start)
             # Dealt out in turn, not drawn, items can take 1.6 times as long.
-            drawn = counter.add(self.items_drawn, job.at[pl.ds(2, 1)])
-            return self.order.resident_blocks + drawn, end
+            drawn = intrinsics.fetch_add(self.items_drawn, job.at[pl.ds(2, 1)])
+            return self.order.resident_blocks + drawn, keys.slot(end)
 
         lax.while_loop(self._is_item, load_item, (lax.axis_index("block"), jnp.int32(0)))
         own.claim(0)
@@ -125,7 +125,7 @@ class Resident(NamedTuple):
             index, first_step = carry
             end = first_step + job[1]
             compute(self._share(self.order.item(index), consumer), first_step, end)
-            return next_index(), end
+            return next_index(), keys.slot(end)
 
         lax.while_loop(self._is_item, compute_item, (next_index(), jnp.int32(0)))
         finish_sending()

@@ -14,19 +14,23 @@ from jaxmask._backends.hopper.tile import Tile, TileMask
 from jaxmask._scores.scoring import Scoring
 
 LOG2_E = math.log2(math.e)
+LOWEST, HIGHEST = float(jnp.finfo(jnp.float32).min), float(jnp.finfo(jnp.float32).max)
+# A weight is `exp2(score * to_level - level)`, one multiply-add, which leaves the rounding error of
+# the peak's level in the exponent. Beyond this level that matters, so the peak is subtracted first.
+FAR = 1024.0
+SLACK = 8  # The levels by which a score may exceed its peak.
 
-# From the gradient of the scores to those of the scaled products and of the wanted operands.
+# From the weights to their slopes by the scaled products and by the wanted operands.
 PullBack = Callable[[Array], Sequence[Array]]
 
 
-def exponent_factor(scoring: Scoring) -> float:
-    """What a difference of levels is multiplied by, before 2 is raised to it.
+def unit(scoring: Scoring, scale: Array | float) -> Array | float:
+    """The kernels leave a score's last factor for later. This is that factor."""
+    return (scoring.softcap or scale) if scoring.change is None else 1.0
 
-    Usually 1: a level is a score in base 2, and its last factor joins the subtraction in one
-    multiply-add. That leaves a level's rounding error in the exponent, and a bias can be large
-    enough to make that overflow. So with a bias or a `score_fn`, a level is the score itself.
-    """
-    return 1.0 if scoring.change is None else LOG2_E
+
+def _bounded(x: Array | float) -> Array | float:
+    return min(x, HIGHEST) if isinstance(x, float) else jnp.minimum(x, HIGHEST)
 
 
 def _whole(x: Array, tile: Tile) -> Array:
@@ -34,26 +38,29 @@ def _whole(x: Array, tile: Tile) -> Array:
 
 
 class Scorer:
-    """One sequence's `Scoring`. A level is `scores(...) * to_level`."""
+    """One sequence's `Scoring`. A level is a score in base 2: `scores(...) * to_level`."""
 
     def __init__(self, scoring: Scoring, sequence: Array) -> None:
         self._scoring, self._cap = scoring, scoring.softcap
         self.scale: Array | float = scoring.fixed_scale
         if (traced := scoring.traced_scale) is not None:
             self.scale *= traced[shared_index(traced, (sequence,))]
-        self.to_natural = (self._cap or self.scale) if scoring.change is None else 1.0
         self.is_bare = scoring.is_plain and self._cap is None  # A weight is its own slope.
-        self.drops = scoring.dropout is not None
-        self.factor = exponent_factor(scoring)
-        self.to_level = self.to_natural * (LOG2_E / self.factor)
+        self.drops, self.is_changed = scoring.dropout is not None, scoring.change is not None
+        self.unit = unit(scoring, self.scale)
+        self.to_level = _bounded(self.unit * LOG2_E)
+        self.may_be_far = self.is_changed or (self._cap or math.inf) * LOG2_E > FAR
 
-    def exponential(self, difference: Array) -> Array:
-        return jnp.exp2(difference if self.factor == 1 else difference * self.factor)
+    def of_sink(self, sink: Array) -> Array:
+        """A sink as a score. One that is too low for that is -inf."""
+        return jnp.minimum(sink * (1 / self.unit), HIGHEST)
 
     def scores(self, products: Array, tile: Tile) -> Array:
         if self._scoring.change is not None:
             return _whole(on_tile(self._of_pair, *self._arguments(products, tile)), tile)
-        return products if self._cap is None else jnp.tanh(products * (self.scale / self._cap))
+        if self._cap is None:
+            return products
+        return jnp.tanh(products * _bounded(self.scale / self._cap))
 
     def masked_scores_and_pull_back(
         self, products: Array, tile: Tile, mask: TileMask, wanted: Sequence[int]
@@ -61,9 +68,9 @@ class Scorer:
         if self._scoring.change is None:
             scores = mask.apply(self.scores(products, tile))
             if self._cap is None:
-                return scores, lambda d_scores: [d_scores]
+                return scores, lambda weights: [weights]
             # The maximum turns the slope of a hidden score, which is -inf, into zero.
-            return scores, lambda d_scores: [d_scores * jnp.maximum(1 - scores * scores, 0)]
+            return scores, lambda weights: [weights * jnp.maximum(1 - scores * scores, 0)]
 
         differentiated = functools.partial(
             with_slopes, self._of_pair, [0, *(3 + n for n in wanted)]
@@ -71,12 +78,11 @@ class Scorer:
         scores, slopes = on_tile(differentiated, *self._arguments(products, tile))
         scores = mask.apply(_whole(scores, tile))
 
-        def times(d_scores: Array, slope: Array) -> Array:
+        def times(weights: Array, slope: Array) -> Array:
             # Unless it is a constant, a slope may be NaN on a hidden pair.
-            product = d_scores * slope
-            return jnp.where(scores == -jnp.inf, 0, product) if slope.ndim else product
+            return jnp.where(weights == 0, 0, weights * slope) if slope.ndim else weights * slope
 
-        return scores, lambda d_scores: [times(d_scores, slope) for slope in slopes]
+        return scores, lambda weights: [times(weights, slope) for slope in slopes]
 
     def dropper(self, tile: Tile) -> Callable[[Array], Array]:
         dropout = jax.tree.map(tile.pairs, self._scoring.dropout)

@@ -100,7 +100,7 @@ class _Kernel(NamedTuple):
             keys.release(index)
             column = column_tile(ticket)
             tile = Tile(item.where, first_row, column * width, width)
-            scores = scorer.scores(products, tile) * scorer.to_natural
+            scores = scorer.scores(products, tile) * scorer.unit
             masked = TileMask(self.walk, tile, ticket).apply(scores, self.fill)
             send(masked, staging.at[consumer], destination(column))
             fill(written, column)

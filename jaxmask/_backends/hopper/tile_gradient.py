@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._arrays import round_up, shared_index
-from jaxmask._backends.hopper.fragments import LANES, Ref, lane_sums
+from jaxmask._backends.hopper.fragments import LANES, Ref, lane_sums, load_per_column, load_per_row
 from jaxmask._backends.hopper.launch import CONSUMERS
-from jaxmask._backends.hopper.scorer import Scorer
+from jaxmask._backends.hopper.per_query import SHIFT
+from jaxmask._backends.hopper.scorer import SLACK, Scorer
 from jaxmask._backends.hopper.tile import Tile, TileMask
 from jaxmask._planning.tile_shapes import TileShape
 
@@ -24,7 +26,7 @@ class BackwardInputs(NamedTuple):
     k: Ref
     v: Ref
     d_out: Ref
-    per_query: Ref  # `(batch, heads, 2, T)`: the lse as a level, and minus delta.
+    per_query: Ref  # `(batch, heads, fields, T)`.
 
 
 class OperandGradients(NamedTuple):
@@ -80,12 +82,29 @@ class TileGradient(NamedTuple):
     operands: OperandGradients
     consumer: Array | int
     tile: Tile
+    per_query: Ref  # `(fields, queries)`.
 
-    def weigh(self, products: Array, mask: TileMask, lse: Array) -> tuple[Array, list[Array]]:
+    def field(self, index: int) -> Array:
+        source, by_key = self.per_query.at[index], self.tile.by_key
+        return self.tile.spread((load_per_column if by_key else load_per_row)(source), int(by_key))
+
+    def is_shifted(self) -> Array | None:
+        return self.per_query[SHIFT, 0] != jnp.inf if self.scorer.may_be_far else None
+
+    def weigh(
+        self, products: Array, mask: TileMask, level: Array, is_shifted: Array | None
+    ) -> tuple[Array, list[Array]]:
         """The weights after dropout, and their slopes by the scaled products and the operands."""
         scorer, wanted = self.scorer, list(self.operands.wanted)
         scores, pull_back = scorer.masked_scores_and_pull_back(products, self.tile, mask, wanted)
-        weights = scorer.exponential(scores * scorer.to_level - lse)
+
+        def shifted(scores: Array) -> Array:
+            # Computed again, a large score may round to far above its peak.
+            return jnp.minimum(scores - self.field(SHIFT), SLACK / scorer.to_level)
+
+        if is_shifted is not None:
+            scores = lax.cond(is_shifted, shifted, lambda same: same, scores)
+        weights = jnp.exp2(scores * scorer.to_level - level)
         return scorer.dropper(self.tile)(weights), list(pull_back(weights))
 
     def of_products(
@@ -93,8 +112,8 @@ class TileGradient(NamedTuple):
     ) -> Array:
         """From `d_weights - delta`, gives the scaled products' gradient and adds the operands'."""
         if self.scorer.drops:  # Dropout acts on `d_weights` alone.
-            shift = minus_delta()
-            centred = self.scorer.dropper(self.tile)(centred - shift) + shift
+            offset = minus_delta()
+            centred = self.scorer.dropper(self.tile)(centred - offset) + offset
         for place, slope in zip(self.operands.wanted, slopes[1:], strict=True):
             self.operands.add(place, slope * centred, self.tile, self.consumer)
         return slopes[0] * centred

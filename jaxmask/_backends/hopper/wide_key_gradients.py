@@ -18,11 +18,11 @@ from jaxmask._backends.hopper.fragments import (
     MATRIX,
     Ref,
     accumulator,
-    load_per_column,
     product,
     transposed,
 )
 from jaxmask._backends.hopper.launch import launch, specialise
+from jaxmask._backends.hopper.per_query import LEVEL, MINUS_DELTA
 from jaxmask._backends.hopper.query_stream import QueryRings, QueryStream
 from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.tile import TileMask, laid_out
@@ -100,10 +100,11 @@ class _Kernel(NamedTuple):
         ticket = stream.ticket(step)
         tile = stream.tile(ticket, 0)
         mask = TileMask(stream.walk, tile, ticket[0])
-        gradient = TileGradient(scorer, self.operands, 0, tile)
-        lse, minus_delta = (tile.spread(load_per_column(per_query.at[n]), 1) for n in range(2))
+        gradient = TileGradient(scorer, self.operands, 0, tile, per_query)
+        level, minus_delta = gradient.field(LEVEL), gradient.field(MINUS_DELTA)
+        is_shifted = gradient.is_shifted()
 
-        weights, slopes = gradient.weigh(product(k, transposed(q)), mask, lse)
+        weights, slopes = gradient.weigh(product(k, transposed(q)), mask, level, is_shifted)
         all_weights.store(step, weights)
         received = plgpu.load(*d_weights.wait(step), layout=MATRIX)
         d_scores = gradient.of_products(slopes, received + minus_delta, lambda: minus_delta)
