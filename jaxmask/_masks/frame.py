@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int32, Shaped
 
-from jaxmask._arrays import broadcasts_to, with_rank
+from jaxmask._arrays import broadcasts_to, is_traced, with_rank
 from jaxmask._masks.terms import Between, Present, Span, Term
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -44,6 +45,11 @@ def batch_first_hint(name: str, shape: tuple[int, ...], batch: tuple[int, ...]) 
     if len(shape) == len(batch) + 2:
         return f" If it leads with the batch, add a dim for the heads: {name}[..., None, :, :]."
     return ""
+
+
+def _unfused(x: Array) -> Array:
+    """Hides how a user made some integers: ptxas can drop a minus from the planner's minima."""
+    return lax.optimization_barrier(x) if x.dtype == jnp.int32 and is_traced(x) else x
 
 
 class Sizes(NamedTuple):
@@ -148,11 +154,11 @@ class Frame:
                 f"{name} has shape {values.shape}, but there are {tokens.count} {tokens.name}: "
                 f"expected (*batch, {tokens.count})."
             )
-        return self.sizes.flatten_batch(name, values[..., None, :], 2, values.shape)
+        return self.sizes.flatten_batch(name, _unfused(values)[..., None, :], 2, values.shape)
 
     def per_sequence(self, name: str, value: Array) -> Int32[Array, "#batch 1 1"]:
         """Checks a scalar or `(*batch,)` array against this call, and flattens its batch dims."""
-        return self.sizes.flatten_batch(name, value[..., None, None], 2, value.shape)
+        return self.sizes.flatten_batch(name, _unfused(value)[..., None, None], 2, value.shape)
 
     def everything(self) -> Span:
         first = jnp.zeros((1, 1, self.rows.count), jnp.int32)
