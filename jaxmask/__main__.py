@@ -14,12 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 import jaxmask as jm
-from jaxmask._arrays import tile_count
 from jaxmask._device import default_device, is_hopper
-from jaxmask._explain import walk_now
-from jaxmask._masks.frame import Sizes
-from jaxmask._planning.census import tile_kinds
-from jaxmask._planning.tile_shapes import TileShape
 
 _TOKENS, _WINDOW, _DIM = 4096, 1024, 64
 _DOCUMENT_LENGTHS = (1900, 400, 1796)
@@ -37,8 +32,9 @@ def _main() -> int:
 
     report = jm.explain(*inputs, mask=mask)
     print(f"{_TOKENS:,} tokens, {heads} heads of {_DIM}, {jnp.dtype(dtype)}, {device.device_kind}")
-    print(f"mask: {mask}\nbackend: {report}\n")
-    print(_tile_map(mask, TileShape(*report.tile_shape)), end="\n\n", flush=True)
+    print(f"\n{mask.show(_TOKENS, _TOKENS, tile=report.tile_shape)}\n")
+    print(f"backend: {report.implementation}, because {report.reason}")
+    print(f"skipping tiles saves {report.work_saved:.0%} of the work", flush=True)
 
     ours = _with_gradients(jm.attention)
     exact = _with_gradients(functools.partial(jm.attention, implementation="reference"))
@@ -68,13 +64,6 @@ def _with_gradients(attend: Callable[..., Array]) -> Callable[..., tuple[Array, 
         return out, *pull_back(d_out)
 
     return run
-
-
-def _tile_map(mask: jm.Mask, shape: TileShape) -> str:
-    walk = walk_now(mask, Sizes((), 1, _TOKENS, _TOKENS), shape)
-    kinds = tile_kinds(walk, tile_count(_TOKENS, shape.columns))[0, 0]
-    rows = (" ".join(".+#"[kind] for kind in row) for row in kinds)
-    return "\n".join([*rows, "# full   + partial   . skipped   (queries down, keys across)"])
 
 
 def _relative_error(got: Array, expected: Array) -> float:

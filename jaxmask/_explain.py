@@ -1,6 +1,7 @@
 """`explain`: what `attention` would do with the same arguments."""
 
 import functools
+import html
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from jaxmask._arrays import is_traced, tile_count
 from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import Call
+from jaxmask._drawing.cells import Cell
+from jaxmask._drawing.legend import COLOURS
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
 from jaxmask._planning.census import FULL, PARTIAL, count_tiles
@@ -26,18 +29,28 @@ from jaxmask._planning.tile_shapes import (
 from jaxmask._planning.walk import Walk
 from jaxmask._promotion import default_promotion
 
+_UNCOUNTED = "not counted, as the mask is traced"
+
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """What `explain` found. Tiles are the forward pass's, for the whole batch.
 
     They are those of one head, or of all if the kernels walk each differently. The counts are None
-    if the mask holds traced values.
+    if the mask holds traced values. It prints as two lines, and Jupyter shows it as a table.
+
+    Attributes:
+        implementation: The backend that would run.
+        reason: Why that one.
+        tile_shape: The queries and the keys of a tile. `Mask.plot` takes it as `tile`.
+        full_tiles: Tiles in which every pair is visible, so that none is checked.
+        partial_tiles: Tiles that are computed, and masked pair by pair.
+        skipped_tiles: Tiles that cost nothing.
     """
 
     implementation: Implementation
     reason: str
-    tile_shape: tuple[int, int]  # Queries, keys.
+    tile_shape: tuple[int, int]
     full_tiles: int | None
     partial_tiles: int | None
     skipped_tiles: int | None
@@ -52,17 +65,50 @@ class Explanation:
         )
 
     def __repr__(self) -> str:
-        counts = "not counted, as the mask is traced"
+        counts = _UNCOUNTED
         if self.work_saved is not None:
-            counts = (
-                f"{self.full_tiles:,} full, {self.partial_tiles:,} partial, "
-                f"{self.skipped_tiles:,} skipped ({self.work_saved:.0%} of the work saved)"
-            )
+            counts = f"{self._counts()} ({_percent(self.work_saved)} of the work saved)"
         queries, keys = self.tile_shape
         return (
             f"{self.implementation}, because {self.reason}\n"
             f"tiles of {queries} queries x {keys} keys: {counts}"
         )
+
+    def _repr_html_(self) -> str:
+        rows = {
+            "Backend": html.escape(f"{self.implementation}, because {self.reason}"),
+            "Tile": "{} queries &times; {} keys".format(*self.tile_shape),
+        }
+        if self.work_saved is None:
+            rows["Tiles"] = _UNCOUNTED
+        else:
+            counts = self.full_tiles or 0, self.partial_tiles or 0, self.skipped_tiles or 0
+            rows["Tiles"] = self._counts() + _bar(*counts)
+            rows["Work saved"] = _percent(self.work_saved)
+        left = 'style="text-align: left"'
+        lines = (f"<tr><th {left}>{name}</th><td {left}>{x}</td></tr>" for name, x in rows.items())
+        return f"<table>{''.join(lines)}</table>"
+
+    def _counts(self) -> str:
+        full, partial, skipped = self.full_tiles, self.partial_tiles, self.skipped_tiles
+        return f"{full:,} full, {partial:,} partial, {skipped:,} skipped"
+
+
+def _percent(share: float) -> str:
+    """Never rounds a mask that leaves some work up to 100%."""
+    return f"{share:.0%}" if share < 0.99 or share == 1 else f"{min(share, 0.9999):.2%}"
+
+
+def _bar(full: int, partial: int, skipped: int) -> str:
+    parts = {Cell.FULL: full, Cell.VISIBLE: partial, Cell.SKIPPED: skipped}
+    pieces = (
+        f'<div style="flex: {count}; min-width: 2px; background: {COLOURS[cell]}"></div>'
+        for cell, count in parts.items()
+        if count
+    )
+    return (
+        f'<div style="display: flex; height: 1em; border: 1px solid #aaa">{"".join(pieces)}</div>'
+    )
 
 
 def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) -> Explanation:
@@ -95,7 +141,7 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
             shape = decode_tile(sizes.q_len, group, *dims)
     if is_traced(call.mask):
         return report(shape[:2], None, None, None)
-    walk = walk_now(call.mask, sizes, shape)
+    walk = _walk_now(call.mask, sizes, shape)
     batch, heads, row_tiles = walk.step_counts.shape
     full, partial = (sizes.batch // batch * count_tiles(walk, kind) for kind in (FULL, PARTIAL))
     total = sizes.batch * heads * row_tiles * tile_count(sizes.kv_len, shape.columns)
@@ -103,7 +149,7 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
 
 
 @default_promotion()
-def walk_now(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
+def _walk_now(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
     """Plans a concrete mask at once, even if the caller is being traced."""
     plan = jax.jit(lambda mask: bind(mask, *sizes).walk(shape))
     with jax.core.eval_context():

@@ -1,5 +1,7 @@
 """`explain` counts the tiles that the dense mask has."""
 
+from xml.etree import ElementTree
+
 import jax
 import numpy as np
 import pytest
@@ -36,6 +38,23 @@ def test_the_text_gives_the_backend_the_reason_and_the_saving():
     report = jm.explain(X, X, X, jm.sliding_window(1500), implementation="blockwise")
     assert "blockwise, because it was asked for" in str(report)
     assert f"{report.skipped_tiles} skipped ({report.work_saved:.0%}" in str(report)
+
+
+def test_jupyter_gets_a_table_of_the_same():
+    report = jm.Explanation("blockwise", "1 < 2", (64, 128), 1000, 0, 3000)
+    table = ElementTree.fromstring(report._repr_html_().replace("&times;", "x"))
+    assert {row[0].text: row[1].text for row in table} == {
+        "Backend": "blockwise, because 1 < 2",
+        "Tile": "64 queries x 128 keys",
+        "Tiles": "1,000 full, 0 partial, 3,000 skipped",
+        "Work saved": "75%",
+    }
+    assert "traced" in jm.Explanation("pallas", "", (64, 128), None, None, None)._repr_html_()
+
+
+def test_some_work_is_not_rounded_to_none():
+    assert "99.80% of the work" in str(jm.Explanation("pallas", "", (64, 64), 0, 2, 998))
+    assert "99.99% of the work" in str(jm.Explanation("pallas", "", (64, 64), 0, 1, 10**6))
 
 
 def test_the_reference_saves_nothing():

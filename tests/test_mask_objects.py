@@ -1,5 +1,7 @@
 """Masks and plans as Python objects and as pytrees."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -67,9 +69,63 @@ def test_masks_without_arrays_compare_and_hash_by_value():
     assert len({make(3), make(3), make(4)}) == 2
 
 
-def test_repr_reads_like_the_code():
-    mask = (jm.causal() | jm.prefix(2)) & ~jm.chunked(4)
-    assert repr(mask) == "(causal() | prefix(2)) & ~chunked(4)"
+def even(b, h, p, r):
+    return (p - r) % 2 == 0
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "(causal() | prefix(2)) & ~chunked(4)",
+        "causal() | prefix(2) & ~(chunked(4) | chunked(6))",
+        "causal() & (prefix(2) & chunked(4)) & ~~prefix(1)",
+        "causal() | (prefix(2) | chunked(4)) | prefix(1)",
+        "causal(align='top_left') | window(3, None) | window(1, 2, align='top_left')",
+        "sliding_window(None) & sliding_window(8) & padding(q_lengths=3, kv_lengths=0)",
+        "~from_fn(even)",
+    ],
+)
+def test_repr_is_the_code_that_made_the_mask(code):
+    assert repr(eval(code, vars(jm) | {"even": even})) == code
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: jm.segments(IDS, pad_id=-1), "segments(<array (2, 8)>, pad_id=-1)"),
+        (
+            lambda: jm.segments([1], [2, 3], pad_id=-(2**40) + 2**31),
+            f"segments(<array (1,)>, <array (2,)>, pad_id={-(2**40) + 2**31})",
+        ),
+        (lambda: jm.padding(IDS > 0, q_lengths=2), "padding(<array (2, 8)>, q_lengths=2)"),
+        (
+            lambda: ~jm.from_attention_mask(IDS, [7]),
+            "~from_attention_mask(<array (2, 8)>, <array (1,)>)",
+        ),
+        (lambda: (~jm.causal()).with_positions([0]), "(~causal()).with_positions(q=<array (1,)>)"),
+        (lambda: ~jm.causal().with_positions([0]), "~causal().with_positions(q=<array (1,)>)"),
+        (lambda: jm.from_fn(lambda b, h, p, r: p > r), "from_fn(<lambda>)"),
+        (lambda: jm.from_fn(functools.partial(even)), "from_fn(partial(even, ...))"),
+    ],
+)
+def test_repr_gives_arrays_by_shape_and_functions_by_name(make, text):
+    assert repr(make()) == text
+
+
+def test_repr_needs_no_values():
+    shapes = jax.eval_shape(lambda mask: mask, RULE.mask())
+    assert "pad_id=<array ()>" in repr(shapes)
+    assert "segments(" in repr(jax.tree.map(lambda _: object(), shapes))
+
+
+def test_a_functions_name_is_no_part_of_its_mask():
+    named, unnamed = jm.from_fn(even), jm.from_fn(lambda *indices: even(*indices))
+    assert repr(named) != repr(unnamed)
+    assert len({named, unnamed}) == len({jm.attention_fn(named), jm.attention_fn(unnamed)}) == 1
+    traces = []
+    count = jax.jit(traces.append)
+    count(named), count(unnamed)
+    assert len(traces) == 1
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,8 @@ def test_unknown_names_raise():
 def test_the_main_job_reports_backend_tiles_error_and_time():
     printed = python("-m", "jaxmask")
     assert re.search(r"backend: (pallas|blockwise), because", printed)
-    assert re.search(r"^\+( \.)+$", printed, re.MULTILINE), "the tile map's first row"
+    assert re.search(r"^│▒▒[· ]+│$", printed, re.MULTILINE), "the picture's first row"
+    assert printed.count("skipped\n") == 2, "the picture's legend and counts, once"
     errors = re.search(r"output (\S+), dq (\S+), dk (\S+), dv (\S+)", printed)
     assert errors and all(0 < float(error) < 0.02 for error in errors.groups())
     assert re.search(r"jaxmask [\d.]+ ms, jax\.nn .* [\d.]+ ms", printed)

@@ -1,8 +1,9 @@
 """Masks from any array or function."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -46,10 +47,10 @@ def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike]) -> Mask:
     except IndexError as error:
         if "with size 0" not in str(error):
             raise
-        return FromEmptyTable()
+        return FromEmptyTable(_Name.of(fn))
     if (dtype := program.outputs[0].dtype) != jnp.bool_:
         raise TypeError(f"from_fn: fn must return a bool, got {dtype}.")
-    return FromFunction(program, captured)
+    return FromFunction(program, captured, _Name.of(fn))
 
 
 def _require_four_arguments(fn: Callable[..., ArrayLike]) -> None:
@@ -64,6 +65,19 @@ def _require_four_arguments(fn: Callable[..., ArrayLike]) -> None:
         raise TypeError(
             f"from_fn: fn must take the four arguments (b, h, p, r), got a function of ({names})."
         ) from None
+
+
+@dataclass(frozen=True)
+class _Name:
+    """A function's name. All are equal and print alike, so none changes a mask's structure."""
+
+    text: str = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, fn: Callable[..., ArrayLike]) -> "_Name":
+        if isinstance(fn, functools.partial):
+            return cls(f"partial({cls.of(fn.func).text}, ...)")
+        return cls(getattr(fn, "__name__", f"<{type(fn).__name__}>"))
 
 
 def _per_token(frame: Frame, visible: Bool[Array, "#batch #heads #T #S"], *, padding: bool) -> Term:
@@ -100,6 +114,7 @@ class FromArray(Mask):
 class FromFunction(Mask):
     program: Program = static()
     captured: tuple[Array, ...]
+    name: _Name = static()
 
     def _term(self, frame: Frame) -> Term:
         if not (self._reads("p") and self._reads("r")):
@@ -135,12 +150,14 @@ class FromFunction(Mask):
         return iter(())
 
     def __repr__(self) -> str:
-        return "from_fn(...)"
+        return f"from_fn({self.name.text})"
 
 
 @pytree
 class FromEmptyTable(Mask):
     """A function that indexes an empty array. JAX cannot trace it, but no pair may need it."""
+
+    name: _Name = static()
 
     def _term(self, frame: Frame) -> Term:
         if 0 not in frame.sizes.shape:
@@ -151,4 +168,4 @@ class FromEmptyTable(Mask):
         return frame.everything()
 
     def __repr__(self) -> str:
-        return "from_fn(...)"
+        return f"from_fn({self.name.text})"

@@ -30,7 +30,7 @@ class Fixed:
     value: int
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return "None" if self.value < 0 else repr(self.value)  # Only an open size is negative.
 
 
 Size: TypeAlias = Fixed | Int32[Array, "*batch"]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,17 @@ from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from jaxmask._drawing.text import Text
     from jaxmask._masks.packed import PackedMask
     from jaxmask._planning.plan import Plan
 
 Batch = int | tuple[int, ...]
 Reach: TypeAlias = int | Int32[Array, "*batch"]
+
+# How tightly the outermost operation of a mask's repr binds, as in Python.
+_OR, _AND, _NOT, CALL = range(4)
 
 _PASS_THE_MASK = "Pass the mask itself to attention, which makes no array of all pairs."
 
@@ -47,6 +53,7 @@ class Mask:
 
     # Makes NumPy leave `array & mask` to us, instead of applying it to each element.
     __array_ufunc__ = None
+    _precedence: ClassVar[int] = CALL
 
     def _term(self, frame: Frame) -> Term:
         """This mask in the language of the planner and the backends."""
@@ -135,6 +142,12 @@ class Mask:
 
         A negative position marks an absent token, which sees nothing and is never seen. Parts of
         the mask that already have positions keep them.
+
+        >>> import jaxmask as jm
+        >>> print(jm.causal().with_positions(kv=[2, -1, 0]).to_array(3, 3)[0, 0].astype(int))
+        [[0 0 1]
+         [0 0 1]
+         [1 0 1]]
         """
         if q is None and kv is None:
             return self
@@ -210,6 +223,62 @@ class Mask:
         self._require_room_for_bits(sizes)
         return make_plan(self, sizes)
 
+    def plot(
+        self,
+        T: int,
+        S: int,
+        *,
+        sequence: int = 0,
+        head: int = 0,
+        tile: int | tuple[int, int] = 128,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draws the visible pairs, and the tiles that the planner finds full, partial or skipped.
+
+        It needs matplotlib, and a mask that is not traced. Where a pixel covers many pairs, one
+        visible pair is enough to colour it.
+
+        Args:
+            T: The number of queries.
+            S: The number of keys.
+            sequence: Which sequence to draw, as an index into the flattened batch.
+            head: Which head to draw.
+            tile: The side of a tile, or `(queries, keys)`. `explain` gives a call's `tile_shape`.
+            ax: Where to draw; `ax.legend()` then names the colours. By default a new figure, which
+                has a legend.
+
+        Returns:
+            The axes drawn on.
+        """
+        from jaxmask._drawing import figure, request  # Drawing builds on masks, not the reverse.
+
+        return figure.plot(self, request.check(self, T, S, sequence, head, tile), ax)
+
+    def show(
+        self, T: int, S: int, *, sequence: int = 0, head: int = 0, tile: int | tuple[int, int] = 128
+    ) -> "Text":
+        """`plot`'s picture as text, in a grid of at most 32 x 32 cells.
+
+        It appears once, whether the call stands alone or its result is printed. `str` of the
+        result gives the text, and prints nothing.
+
+        >>> import jaxmask as jm
+        >>> jm.causal().show(4, 6, tile=2)
+        causal()
+        4 queries down, 6 keys across
+        ┌────────────┐
+        │████▒▒·     │
+        │████▒▒▒▒    │
+        │████████▒▒· │
+        │████████▒▒▒▒│
+        └────────────┘
+        ██ full tile   ▒▒ partial: visible   · partial: hidden   blank skipped
+        tiles of 2 x 2: 3 full, 2 partial, 1 skipped
+        """
+        from jaxmask._drawing import request, text
+
+        return text.show(self, request.check(self, T, S, sequence, head, tile))
+
 
 def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
     """Writes a call, with arrays as their shapes and without the options that are None."""
@@ -221,6 +290,10 @@ def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
     return f"{function}({', '.join([*map(show, args), *options])})"
 
 
+def method_repr(mask: Mask, method: str, *args: Any, **kwargs: Any) -> str:
+    return call_repr(f"{_operand(mask, CALL)}.{method}", *args, **kwargs)
+
+
 def _require_mask(operator: str, other: Any) -> Mask:
     if not isinstance(other, Mask):
         raise TypeError(
@@ -229,8 +302,8 @@ def _require_mask(operator: str, other: Any) -> Mask:
     return other
 
 
-def _operand(mask: Mask, *, tighter_than: tuple[type, ...]) -> str:
-    return f"({mask!r})" if isinstance(mask, tighter_than) else repr(mask)
+def _operand(mask: Mask, precedence: int) -> str:
+    return f"({mask!r})" if mask._precedence < precedence else repr(mask)
 
 
 @pytree
@@ -260,6 +333,8 @@ class _Pair(Mask):
 
 @pytree
 class Both(_Pair):
+    _precedence: ClassVar[int] = _AND
+
     def _term(self, frame: Frame) -> Term:
         return all_of([self.left._term(frame), self.right._term(frame)])
 
@@ -267,11 +342,13 @@ class Both(_Pair):
         return self._joint_reach(min, jnp.minimum)
 
     def __repr__(self) -> str:
-        return " & ".join(_operand(m, tighter_than=(Either,)) for m in (self.left, self.right))
+        return f"{_operand(self.left, _AND)} & {_operand(self.right, _AND + 1)}"
 
 
 @pytree
 class Either(_Pair):
+    _precedence: ClassVar[int] = _OR
+
     def _term(self, frame: Frame) -> Term:
         return either(self.left._term(frame), self.right._term(frame))
 
@@ -279,11 +356,12 @@ class Either(_Pair):
         return self._joint_reach(max, jnp.maximum)
 
     def __repr__(self) -> str:
-        return f"{self.left!r} | {self.right!r}"
+        return f"{self.left!r} | {_operand(self.right, _OR + 1)}"
 
 
 @pytree
 class Inverse(Mask):
+    _precedence: ClassVar[int] = _NOT
     mask: Mask
 
     def _term(self, frame: Frame) -> Term:
@@ -293,7 +371,7 @@ class Inverse(Mask):
         return self.mask._shapes()
 
     def __repr__(self) -> str:
-        return f"~{_operand(self.mask, tighter_than=(_Pair,))}"
+        return f"~{_operand(self.mask, _NOT)}"
 
 
 @pytree
@@ -322,5 +400,4 @@ class Positioned(Mask):
         yield from ((*given.shape[:-1], 1) for given in (self.q, self.kv) if given is not None)
 
     def __repr__(self) -> str:
-        mask = _operand(self.mask, tighter_than=(_Pair, Inverse))
-        return call_repr(f"{mask}.with_positions", q=self.q, kv=self.kv)
+        return method_repr(self.mask, "with_positions", q=self.q, kv=self.kv)

@@ -69,6 +69,7 @@ class PackedMask(Mask):
 
     @property
     def nbytes(self) -> int:
+        """The size of `words`."""
         return 4 * self.words.size
 
     def to_array(

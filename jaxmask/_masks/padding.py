@@ -96,4 +96,6 @@ class Padding(Mask):
                 yield *size_array(lengths).shape, 1
 
     def __repr__(self) -> str:
-        return call_repr("padding", **vars(self))
+        options = dict(vars(self))
+        valid = [] if self.kv_valid is None else [options.pop("kv_valid")]
+        return call_repr("padding", *valid, **options)

@@ -67,7 +67,13 @@ def chunked(size: Values) -> Mask:
 
 
 def prefix(n: Values) -> Mask:
-    """Visible where `r < n`. A prefix language model is `causal() | prefix(n)`."""
+    """Visible where `r < n`. A prefix language model is `causal() | prefix(n)`.
+
+    >>> print((sliding_window(1) | prefix(1)).to_array(3, 3)[0, 0].astype(int))
+    [[1 0 0]
+     [1 1 0]
+     [1 0 1]]
+    """
     return Prefix(arguments.size("prefix: n", n, least=0))
 
 

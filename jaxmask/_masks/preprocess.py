@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmask._arrays import with_rank
 from jaxmask._masks import arguments, mistakes
 from jaxmask._masks.arguments import Flags, Soundness, Values
-from jaxmask._masks.base import Both, Mask, call_repr
+from jaxmask._masks.base import CALL, Both, Mask, Positioned, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
 from jaxmask._masks.padding import Padding, padding
 from jaxmask._masks.positional import causal
@@ -27,6 +28,10 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
         attention_mask: `(batch, n)` or `(n,)`, 0 for padding. Floats must be 0 or 1. It may be
             shorter than the keys; those from `n` on are not padding.
         cache_positions: `(T,)` or `(batch, T)`, the slot of the cache that each query has.
+
+    >>> print(from_attention_mask([[0, 1]], [1, 2]).to_array(2, 4)[0, 0].astype(int))
+    [[0 1 0 0]
+     [0 1 1 0]]
     """
     real = _real_tokens(attention_mask)
     positions = arguments.positions("cache_positions", cache_positions)
@@ -74,12 +79,20 @@ def preprocess_causal_mask(
 class FromAttentionMask(Both):
     """Its slots are indices, whatever positions the keys have."""
 
+    _precedence: ClassVar[int] = CALL
+
     def _term(self, frame: Frame) -> Term:
         return super()._term(frame.by_index())
 
     def _select(self, selection: Selection) -> Mask:
         parts = self.left._select(selection) & self.right._select(selection)
         return parts.with_positions(kv=selection.keys)
+
+    def __repr__(self) -> str:
+        match self:
+            case Both(Both(Positioned(q=positions)), RealPrefix(real)):
+                return call_repr("from_attention_mask", real, positions)
+        return super().__repr__()
 
 
 @pytree

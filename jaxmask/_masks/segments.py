@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._arrays import is_traced
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask, call_repr
@@ -57,6 +58,14 @@ def _words(ids: Array | np.ndarray, wide: bool) -> Words:
     return low, jnp.asarray(high.astype(np.int32))
 
 
+def _scalar(words: Words) -> int | Array:
+    """The id that `_words` took apart, if its value is known."""
+    if is_traced(words) or not all(isinstance(x, Array) and x.ndim == 0 for x in words):
+        return words[0]
+    low, *high = map(int, words)
+    return high[0] << 32 | low & 0xFFFFFFFF if high else low
+
+
 @pytree
 class Segments(Mask):
     q_ids: Words
@@ -92,5 +101,5 @@ class Segments(Mask):
         return ((*ids[0].shape[:-1], 1) for ids in (self.q_ids, self.kv_ids) if ids is not None)
 
     def __repr__(self) -> str:
-        kv_ids, pad_id = (words and words[0] for words in (self.kv_ids, self.pad_id))
-        return call_repr("segments", self.q_ids[0], kv_ids=kv_ids, pad_id=pad_id)
+        ids = (words[0] for words in (self.q_ids, self.kv_ids) if words)
+        return call_repr("segments", *ids, pad_id=self.pad_id and _scalar(self.pad_id))

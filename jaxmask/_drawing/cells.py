@@ -1,0 +1,165 @@
+"""Shrinks a mask and its tiles to a grid of cells, in which no visible pair is lost."""
+
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, Int8
+
+from jaxmask._arrays import tile_count
+from jaxmask._drawing import bands
+from jaxmask._drawing.request import Request
+from jaxmask._masks import bits
+from jaxmask._masks.base import Mask
+from jaxmask._masks.terms import AllOf
+from jaxmask._planning.walk import Walk, column_tile, must_check
+from jaxmask._promotion import default_promotion
+
+_PAIRS_AT_A_TIME = 2**22
+
+
+class Cell(enum.IntEnum):
+    """What a pair is. A cell of several pairs is the greatest of them, so thin lines stay."""
+
+    SKIPPED = 0
+    HIDDEN = 1  # In a partial tile.
+    FULL = 2
+    VISIBLE = 3  # In a partial tile.
+
+
+class Scale(NamedTuple):
+    """Along one axis, a tile is cut into `parts` cells, or a `group` of tiles makes one."""
+
+    tile: int
+    parts: int
+    group: int
+
+    @classmethod
+    def of(cls, length: int, tile: int, most_cells: int) -> "Scale":
+        tokens = max(1, tile_count(length, most_cells))
+        if tokens >= tile:
+            return cls(tile, 1, tile_count(tokens, tile))
+        even = next((n for n in range(tokens, 2 * tokens) if tile % n == 0), tokens)
+        return cls(tile, tile // even, 1)
+
+    @property
+    def tokens(self) -> float:
+        """In a cell, on average."""
+        return self.tile * self.group / self.parts
+
+    def cell_count(self, length: int) -> int:
+        return (length - 1) * self.parts // (self.tile * self.group) + 1 if length else 0
+
+    def any_in_parts(self, visible: Bool[Array, "... tile"]) -> Bool[Array, "... parts"]:
+        if self.tile % self.parts == 0:
+            return visible.reshape(*visible.shape[:-1], self.parts, -1).any(-1)
+        edges = -(-np.arange(self.parts + 1) * self.tile // self.parts)
+        tokens = edges[:-1, None] + np.arange(tile_count(self.tile, self.parts))
+        return visible[..., np.minimum(tokens, edges[1:, None] - 1)].any(-1)
+
+
+class Grid(NamedTuple):
+    cells: Int8[np.ndarray, "rows columns"]
+    scales: tuple[Scale, Scale]  # Of the queries and the keys.
+    full_tiles: int
+    partial_tiles: int
+    skipped_tiles: int
+
+
+@default_promotion()
+def survey(mask: Mask, request: Request, most_rows: int, most_columns: int) -> Grid:
+    q_len, kv_len = request.sizes[2:]
+    down = Scale.of(q_len, request.tile.rows, most_rows)
+    across = Scale.of(kv_len, request.tile.columns, most_columns)
+    row_tiles, column_tiles = request.tile_counts
+    groups = tile_count(row_tiles, down.group), tile_count(column_tiles, across.group)
+    cells = np.zeros((*groups, down.parts, across.parts), np.int8)
+    full = partial = done = 0
+    with jax.core.eval_context():  # A concrete mask can be drawn while its user is traced.
+        for walk in bands.walks(mask, request) if cells.size else ():
+            kinds = _tile_kinds(walk, column_tiles)
+            _mark(cells, walk, kinds, done, down, across)
+            full += int(np.count_nonzero(kinds == Cell.FULL))
+            partial += int(np.count_nonzero(kinds == Cell.HIDDEN))
+            done += walk.row_tiles
+    flat = cells.swapaxes(1, 2).reshape(groups[0] * down.parts, groups[1] * across.parts)
+    real = flat[: down.cell_count(q_len), : across.cell_count(kv_len)]
+    return Grid(real, (down, across), full, partial, row_tiles * column_tiles - full - partial)
+
+
+def _tile_kinds(walk: Walk, column_tiles: int) -> Int8[np.ndarray, "row_tiles column_tiles"]:
+    """Partial tiles are `HIDDEN`, until their pairs have been looked at."""
+    tickets, stops = jax.device_get((walk.run_tickets, walk.run_stops))
+    tickets, stops = tickets[0, 0], stops[0, 0]
+    kinds = np.where(must_check(tickets), Cell.HIDDEN, Cell.FULL).astype(np.int8)
+    rows = np.arange(walk.row_tiles)[:, None]
+    changes = np.zeros((walk.row_tiles, column_tiles + 1), np.int8)
+    np.add.at(changes, (rows, column_tile(tickets)), kinds)
+    np.add.at(changes, (rows, stops), -kinds)
+    return changes.cumsum(1, dtype=np.int8)[:, :-1]
+
+
+def _mark(
+    cells: Int8[np.ndarray, "row_groups column_groups row_parts column_parts"],
+    walk: Walk,
+    kinds: Int8[np.ndarray, "row_tiles column_tiles"],
+    first_row_tile: int,
+    down: Scale,
+    across: Scale,
+) -> None:
+    """Raises `cells` to what one band holds."""
+    row_groups = (first_row_tile + np.arange(len(kinds))) // down.group
+    greatest = np.maximum.reduceat(kinds, np.arange(0, kinds.shape[1], across.group), axis=1)
+    np.maximum.at(cells, row_groups, greatest[..., None, None])
+
+    rows, columns = np.nonzero(kinds == Cell.HIDDEN)
+    groups = row_groups[rows] * cells.shape[1] + columns // across.group
+    by_group = cells.reshape(-1, down.parts, across.parts)
+    at_a_time = max(1, _PAIRS_AT_A_TIME // math.prod(walk.shape[:2]))
+    at_a_time = min(at_a_time, kinds.size)
+    # A group's first few tiles mostly settle it, so its later ones wait for a later round.
+    rounds = np.log2(1 + _rank_among_equals(groups)).astype(np.int8)
+    for this_round in np.unique(rounds):
+        is_open = (by_group != Cell.VISIBLE).any((1, 2))
+        due = np.flatnonzero((rounds == this_round) & is_open[groups])
+        for start in range(0, len(due), at_a_time):
+            tiles = np.resize(due[start : start + at_a_time], at_a_time)  # One shape, one compile.
+            seen = np.asarray(_any_visible(walk, rows[tiles], columns[tiles], down, across))
+            tile, *part = np.nonzero(seen)
+            by_group[groups[tiles[tile]], *part] = Cell.VISIBLE
+
+
+def _rank_among_equals(values: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    order, ranks = np.argsort(values, kind="stable"), np.empty_like(values)
+    ranks[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return ranks
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _any_visible(
+    walk: Walk, rows: Int[Array, "tiles"], columns: Int[Array, "tiles"], down: Scale, across: Scale
+) -> Bool[Array, "tiles row_parts column_parts"]:
+    height, width = walk.shape[:2]
+
+    def of_tile(row: Array, column: Array) -> Array:
+        def cut(x: Array, tile: Array, size: int, axis: int = -1) -> Array:
+            return lax.dynamic_slice_in_dim(x, tile * size, size, axis)
+
+        def cut_bits(words: Array) -> Array:
+            return bits.unpack(cut(cut(words, row, height), column, width // bits.WORD, 2), width)
+
+        term = AllOf(walk.clauses).map(
+            rows=lambda x: cut(x, row, height)[..., None],
+            columns=lambda x: cut(x, column, width)[..., None, :],
+            bits=cut_bits,
+        )
+        visible = term.visible(column * width, jnp.arange(width, dtype=jnp.int32))[0, 0]
+        return down.any_in_parts(across.any_in_parts(visible).T).T
+
+    return jax.vmap(of_tile)(rows.astype(jnp.int32), columns.astype(jnp.int32))
