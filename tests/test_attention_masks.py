@@ -72,6 +72,11 @@ def test_long_rows(backend, name):
     backend.check(LONG_RULES[name], backend.inputs(LONG, batch=(2,), heads=2))
 
 
+def test_ids_that_no_key_has_see_nothing_though_some_share_a_hash(backend):
+    q_ids = np.arange(260) * (np.arange(260) % 2)  # The zeros keep every tile live.
+    backend.check(segments(q_ids, np.zeros(20, int)), backend.inputs(260, 20))
+
+
 @not_interpreted
 def test_cross_attention_between_documents(backend):
     rule = segments(documents(100, 30, 170), documents(300, 290, 10, ids=[2, 0, 5]))

@@ -45,6 +45,14 @@ def test_forward_tiles_with_sinks_and_nan_in_padding(backend, T, S, heads, kv_he
     check_with_nan_in_padding(backend, x, sinks=2 + normal(heads))
 
 
+def test_several_groups_of_heads_with_nan_in_padding_in_two_backward_kernels(backend):
+    """A group of three goes through 128 dims one head at a time, so each must find its keys."""
+    x, real = backend.inputs(40, heads=6, kv_heads=2, dim=128), holes(1, 40)
+    rule = causal() & padding(real, q_valid=real)
+    got = backend.run(spoiled(x, real, real), rule.mask(), reproducible=True)
+    backend.assert_accurate(got, rule, x)
+
+
 @not_interpreted
 def test_three_consumers_share_a_head_under_one_long_span(backend):
     """The second tile has one query, so two consumers' rows lie wholly past the end."""
