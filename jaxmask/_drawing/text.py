@@ -42,7 +42,9 @@ def show(mask: Mask, request: Request) -> Text:
         f"┌{rule}┐",
         *(f"│{''.join(_GLYPHS[cell] for cell in row)}│" for row in grid.cells),
         f"└{rule}┘",
-        "   ".join(f"{_GLYPHS[c].strip() or 'blank'} {text}" for c, text in legend.LABELS.items()),
+        "   ".join(
+            f"{_GLYPHS[c].strip() or '(blank)'} {text}" for c, text in legend.LABELS.items()
+        ),
         f"tiles of {tile.rows} x {tile.columns}: {legend.counts(grid)}",
     ]
     return Text(_printable("\n".join(lines)))
