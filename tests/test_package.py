@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import jaxmask as jm
+from tests import public_names
 
 
 def python(*arguments):
@@ -17,10 +18,30 @@ def python(*arguments):
     return done.stdout
 
 
-def test_flax_is_loaded_only_by_the_module_that_needs_it():
-    report = "print('flax' in sys.modules)"
-    printed = python("-c", f"import sys, jaxmask; {report}; jaxmask.nnx; {report}")
-    assert printed.split() == ["False", "True"]
+def test_importing_touches_no_device_and_loads_neither_flax_nor_matplotlib():
+    script = """
+import sys, jaxmask
+from jax._src import xla_bridge
+
+def report():
+    print(xla_bridge.backends_are_initialized(), 'flax' in sys.modules, 'matplotlib' in sys.modules)
+
+report()
+str(jaxmask.causal().show(1, 1)), jaxmask.nnx
+report()
+"""
+    assert python("-c", script).splitlines() == ["False False False", "True True False"]
+
+
+def test_the_public_names_and_signatures_are_the_promised_ones():
+    promised = public_names.PINNED.read_text().splitlines()
+    assert public_names.current() == promised, "If meant, run `python -m tests.public_names`."
+
+
+def test_nothing_else_is_public():
+    assert {name for name in vars(jm) if name[0] != "_"} - {"linen", "nnx"} == set(jm.__all__)
+    files = Path(jm.__file__).parent.iterdir()
+    assert {path.stem for path in files if path.name[0] != "_"} == {"linen", "nnx", "py", "tiling"}
 
 
 def test_unknown_names_raise():
