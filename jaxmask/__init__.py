@@ -19,6 +19,7 @@ from jaxmask._masks.preprocess import from_attention_mask, preprocess_causal_mas
 from jaxmask._masks.segments import segments
 from jaxmask._planning.plan import Plan
 from jaxmask._scores.alibi import alibi
+from jaxmask._sharding.balance import balance, balanced_positions, unbalance
 
 __all__ = [
     "Explanation",
@@ -31,6 +32,8 @@ __all__ = [
     "attention",
     "attention_fn",
     "attention_weights",
+    "balance",
+    "balanced_positions",
     "causal",
     "chunked",
     "dot_product_attention",
@@ -45,6 +48,7 @@ __all__ = [
     "segments",
     "sliding_window",
     "tiling",
+    "unbalance",
     "window",
 ]
 

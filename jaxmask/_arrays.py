@@ -1,5 +1,6 @@
 """Small helpers for arrays and their sizes."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -62,3 +63,12 @@ def pad_pairs(x: Array, rows: int, columns: int) -> Array:
     for axis, tile in ((-2, rows), (-1, columns)):
         x = x if x.shape[axis] == 1 else pad_axis(x, axis, round_up(x.shape[axis], tile))
     return x
+
+
+def map_leading(function: Callable[..., Any], *args: Any) -> Any:
+    """Maps over the first dim of every array, broadcasting those in which it has size 1."""
+    axes = jax.tree.map(lambda x: None if len(x) == 1 else 0, args)
+    args = jax.tree.map(lambda x: x[0] if len(x) == 1 else x, args)
+    if not jax.tree.leaves(axes):
+        return jax.tree.map(lambda y: y[None], function(*args))
+    return jax.vmap(function, axes)(*args)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxmask._backends.choice import Implementation
-from jaxmask._call import Call
+from jaxmask._call import Bound, Call
 from jaxmask._masks.base import Mask
 from jaxmask._promotion import default_promotion
 from jaxmask._scores.options import switch
@@ -109,7 +109,11 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
 # One `jit` around everything: eager calls compile once, and equal layers are traced once.
 @functools.partial(jax.jit, static_argnums=1)
 @default_promotion()
-def _attend(call: Call, reproducible: bool) -> tuple[Array, Array]:
-    (query, key, value), visibility, scoring = call.bind()
-    out, lse = call.choice.attend(reproducible)(query, key, value, visibility, scoring)
-    return call.result(out), call.result(lse.astype(jnp.float32))
+def _attend(call: Call, reproducible: bool) -> tuple[Array, ...]:
+    attend = call.backend(reproducible).attend
+
+    def compute(bound: Bound) -> tuple[Array, Array]:
+        out, lse = attend(*bound.operands, bound.visibility, bound.scoring)
+        return out, lse.astype(jnp.float32)
+
+    return call.run(compute, "out", "lse")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
@@ -20,10 +21,12 @@ from jaxmask._masks.base import Batch, Mask, Reach
 from jaxmask._masks.frame import INT_MAX, Sizes, require_batch
 from jaxmask._masks.padding import padding
 from jaxmask._masks.selection import Selection
+from jaxmask._mesh import mesh_of, specs_of, with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 from jaxmask._scene import Positions, Scene, count_real
-from jaxmask._scores.options import switch
+from jaxmask._scores.options import hoisted, switch
+from jaxmask._sharding.split import following, spec_of_result
 
 # The kernels read tokens in groups of this many, and would copy a cache of any other length.
 _SLOT_GROUP = 8
@@ -129,8 +132,17 @@ class KVCache:
                 Where tracing hides that, the row stores nothing, `overflowed` is set for it, and
                 its results are NaN from then on.
         """
-        scene, cache = self._step(query, key, value, as_mask(mask), valid, options)
-        return scene.attend(query), cache
+
+        def step(cache: KVCache, query: Array, *rest: Any) -> tuple[Any, KVCache]:
+            scene, cache = cache._step(query, *rest)
+            return scene.attend(query), cache
+
+        check_operands(query, key, value)
+        cache = self._following(key)
+        given = cache, query, key, value, as_mask(mask), valid, hoisted(options, query)
+        return with_auto_axes(
+            step, *given, like=lambda: (spec_of_result(query, key), specs_of(cache))
+        )
 
     def append(
         self,
@@ -139,7 +151,12 @@ class KVCache:
         valid: Values | None = None,
     ) -> "KVCache":
         """Appends tokens as `attend` does, without attending."""
-        return self._receive(key, value, valid, reach=0)[1]
+
+        def receive(cache: KVCache, *tokens: Any) -> KVCache:
+            return cache._receive(*tokens, reach=0)[1]
+
+        cache = self._following(key)
+        return with_auto_axes(receive, cache, key, value, valid, like=lambda: specs_of(cache))
 
     def positions(self, T: int, valid: Values | None = None) -> Int32[Array, "*batch T"]:
         """The positions that the next `T` tokens will get, as for rotary embeddings.
@@ -153,6 +170,16 @@ class KVCache:
         return (
             f"KVCache(capacity={self.capacity}, ring={self.ring}, key={_describe(self.key)}, "
             f"value={_describe(self.value)}, lengths={self.lengths})"
+        )
+
+    def _following(self, key: Any) -> "KVCache":
+        """On Explicit axes, a whole batch or whole heads become sharded as `key`'s are."""
+        if not (mesh := mesh_of((self, key))).explicit_axes:
+            return self
+        self._require_fit("key", key, self.key, tokens=None)
+        axes = following(self.key, key)
+        return jax.tree.map(
+            lambda x: jax.reshard(x, NamedSharding(mesh, PartitionSpec(*axes[: x.ndim]))), self
         )
 
     def _step(
@@ -198,9 +225,7 @@ class KVCache:
         if not self.ring:
             self._require_room(key.shape[-3], valid)
         too_far = with_rank(jnp.asarray(reach >= self.capacity), self.lengths.ndim)
-        refused = self.overflowed | too_far
-        if real.soundness is not None:
-            refused |= ~real.soundness.holds
+        refused = self.overflowed | too_far | real.unsound_rows()
         return _write(self, key, value, real.values, refused)
 
     @default_promotion()

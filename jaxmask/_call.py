@@ -3,13 +3,16 @@
 import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from jaxmask._arrays import accumulator_dtype, pad_axis
+from jaxmask._backends import passes, reference
 from jaxmask._backends.choice import Choice, Implementation, choose
 from jaxmask._device import device_of
 from jaxmask._limits import require_operand, require_room
@@ -18,13 +21,25 @@ from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.arguments import flags
 from jaxmask._masks.base import Everything, Mask
 from jaxmask._masks.frame import Sizes
+from jaxmask._mesh import with_auto_axes
 from jaxmask._planning.plan import Visibility, bind
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 from jaxmask._scores.options import ScoreOptions, check_options
 from jaxmask._scores.scoring import Scoring
+from jaxmask._sharding.meshes import distribute
+from jaxmask._sharding.split import spec_of_result
 
 _DIMS = {"query": "T, heads, dim", "key": "S, kv_heads, dim", "value": "S, kv_heads, value_dim"}
+
+
+Result = Literal["out", "lse", "pairs"]
+_OTHER_AXES = {"out": (-3, -1), "lse": (-2,), "pairs": (-2, -1)}  # Than the batch and the heads.
+
+
+class Backend(NamedTuple):
+    attend: Callable[..., tuple[Array, Array]]
+    score: Callable[..., Array]
 
 
 class Bound(NamedTuple):
@@ -93,11 +108,32 @@ class Call:
         flat = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in (query, *rest))
         return Bound(tuple(flat), bind(self.mask, *self.sizes), scoring)
 
-    def result(self, x: Array) -> Array:
-        """Gives a backend's result the call's batch dims."""
-        if x.ndim == 4 and not self.operands[-1].shape[-1]:
-            x = x[..., :0]
-        return self.mask._nan_if_unsound(x.reshape(*self.sizes.batch_shape, *x.shape[1:]))
+    def backend(self, reproducible: bool = False) -> Backend:
+        if (chosen := self.choice.passes(reproducible)) is None:
+            return Backend(reference.attend, reference.score)
+        chosen = distribute(chosen, *self.operands[:2])
+        return Backend(
+            functools.partial(passes.attend, chosen), functools.partial(passes.score, chosen)
+        )
+
+    def run(
+        self, compute: Callable[[Bound], tuple[Array, ...]], *kinds: Result
+    ) -> tuple[Array, ...]:
+        """Gives the results of `compute` the call's batch dims, and its operands' sharding."""
+        query, key = self.operands[:2]
+
+        def finished(call: Call) -> tuple[Array, ...]:
+            return tuple(map(call._finish, compute(call.bind()), kinds))
+
+        def specs() -> tuple[PartitionSpec, ...]:
+            return tuple(spec_of_result(query, key, of_pairs=kind == "pairs") for kind in kinds)
+
+        return with_auto_axes(finished, self, like=specs)
+
+    def _finish(self, x: Array, kind: Result) -> Array:
+        x = x[..., : self.operands[-1].shape[-1]] if kind == "out" else x
+        x = x.reshape(*self.sizes.batch_shape, *x.shape[1:])
+        return self.mask._nan_if_unsound(x, *_OTHER_AXES[kind])
 
 
 def as_mask(mask: Any) -> Mask:
@@ -110,7 +146,7 @@ def as_mask(mask: Any) -> Mask:
             "mask must be a Mask, such as jaxmask.causal(), a bool array or None, got "
             + mistakes.not_a_mask(mask)
         )
-    return FromArray(flags("mask", mask))
+    return FromArray(flags("mask", mask, of_pairs=True))
 
 
 def warn_if_misread(mask: Mask, sizes: Sizes) -> None:

@@ -11,11 +11,12 @@ from jaxtyping import Array, Float
 
 from jaxmask._backends import reference
 from jaxmask._backends.choice import Implementation
-from jaxmask._call import Call, as_mask
+from jaxmask._call import Bound, Call, as_mask
 from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.terms import dense
+from jaxmask._mesh import specs_of, with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._scores.options import static_number
 
@@ -49,9 +50,12 @@ def masked_scores(
 @functools.partial(jax.jit, static_argnums=1)
 @default_promotion()
 def _masked_scores(call: Call, fill: float) -> Array:
-    (query, key), visibility, scoring = call.bind()
-    scores = call.choice.score()(fill, query, key, visibility, scoring)
-    return call.result(scores.astype(jnp.float32))
+    score = call.backend().score
+
+    def compute(bound: Bound) -> tuple[Array]:
+        return (score(fill, *bound.operands, bound.visibility, bound.scoring).astype(jnp.float32),)
+
+    return call.run(compute, "pairs")[0]
 
 
 def attention_weights(
@@ -93,12 +97,17 @@ def attention_weights(
 @jax.jit
 @default_promotion()
 def _attention_weights(call: Call) -> Array:
-    (query, key), visibility, scoring = call.bind()
-    plain = replace(scoring, change=None, sinks=None, dropout=None)
-    scores = call.choice.score()(-jnp.inf, query, key, visibility, plain)
-    if scoring.change is not None:
-        scores = reference.finish(scores, visibility, replace(scoring, softcap=None), -jnp.inf)
-    return call.result(reference.softmax(scores, scoring)[0].astype(jnp.float32))
+    score = call.backend().score
+
+    def compute(bound: Bound) -> tuple[Array]:
+        (query, key), visibility, scoring = bound
+        plain = replace(scoring, change=None, sinks=None, dropout=None)
+        scores = score(-jnp.inf, query, key, visibility, plain)
+        if scoring.change is not None:
+            scores = reference.finish(scores, visibility, replace(scoring, softcap=None), -jnp.inf)
+        return (reference.softmax(scores, scoring)[0].astype(jnp.float32),)
+
+    return call.run(compute, "pairs")[0]
 
 
 def apply_mask(
@@ -123,7 +132,8 @@ def apply_mask(
         fill = static_number("fill", fill, finite=False)
     elif fill.shape:
         raise ValueError(f"fill must be a scalar, got shape {fill.shape}.")
-    return _apply_mask(array, as_mask(mask), fill)
+    arguments = array, as_mask(mask), fill
+    return with_auto_axes(_apply_mask, *arguments, like=lambda: specs_of(array))
 
 
 @jax.jit
@@ -133,4 +143,4 @@ def _apply_mask(scores: Array, mask: Mask, fill: Array) -> Array:
     sizes = Sizes(tuple(batch), heads, q_len, kv_len)
     visible = dense(mask._term(Frame.of(sizes, by_key=False)), q_len, kv_len)
     masked = jnp.where(sizes.unflatten(visible).reshape(scores.shape), scores, fill)
-    return mask._nan_if_unsound(masked.astype(scores.dtype))
+    return mask._nan_if_unsound(masked.astype(scores.dtype), -2, -1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.core
+import numpy as np
 
 from jaxmask._arrays import is_traced, tile_count
 from jaxmask._attention import attention
@@ -17,7 +18,6 @@ from jaxmask._drawing.cells import Cell
 from jaxmask._drawing.legend import COLOURS
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
-from jaxmask._planning.census import FULL, PARTIAL, count_tiles
 from jaxmask._planning.plan import bind
 from jaxmask._planning.tile_shapes import (
     MOST_DECODED_QUERIES,
@@ -26,7 +26,7 @@ from jaxmask._planning.tile_shapes import (
     decode_tile,
     forward_tile,
 )
-from jaxmask._planning.walk import Walk
+from jaxmask._planning.walk import Walk, column_tile, must_check
 from jaxmask._promotion import default_promotion
 
 _UNCOUNTED = "not counted, as the mask is traced"
@@ -143,15 +143,25 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
         return report(shape[:2], None, None, None)
     walk = _walk_now(call.mask, sizes, shape)
     batch, heads, row_tiles = walk.step_counts.shape
-    full, partial = (sizes.batch // batch * count_tiles(walk, kind) for kind in (FULL, PARTIAL))
+    full, partial = (sizes.batch // batch * n for n in _full_and_partial(walk))
     total = sizes.batch * heads * row_tiles * tile_count(sizes.kv_len, shape.columns)
     return report(shape[:2], full, partial, total - full - partial)
+
+
+def _full_and_partial(walk: Walk) -> tuple[int, int]:
+    tickets, stops = jax.device_get((walk.run_tickets, walk.run_stops))
+    lengths, is_partial = (stops - column_tile(tickets)).astype(np.int64), must_check(tickets)
+    return int(lengths[~is_partial].sum()), int(lengths[is_partial].sum())
 
 
 @default_promotion()
 def _walk_now(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
     """Plans a concrete mask at once, even if the caller is being traced."""
-    plan = jax.jit(lambda mask: bind(mask, *sizes).walk(shape))
     with jax.core.eval_context():
         mask._require_room_for_bits(sizes)
-        return plan(mask)
+        return _walk(mask, sizes, shape)
+
+
+@functools.partial(jax.jit, static_argnames=("sizes", "shape"))
+def _walk(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
+    return bind(mask, *sizes).walk(shape)

@@ -16,6 +16,9 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
+from jaxmask._arrays import map_leading
+from jaxmask._mesh import varying
+
 
 @dataclass(frozen=True)
 class Literal:
@@ -41,7 +44,11 @@ class Step(NamedTuple):
     outputs: tuple[Variable, ...]
 
     def run(self, *args: Any) -> Sequence[Array]:
-        results = self.primitive.bind(*args, **self.primitive.get_bind_params(dict(self.params)))
+        if self.primitive.name == "reshard":  # The compiler knows better, outside Explicit axes.
+            return args
+        results = self.primitive.bind(
+            *varying(args), **self.primitive.get_bind_params(dict(self.params))
+        )
         return results if self.primitive.multiple_results else [results]
 
 
@@ -105,8 +112,13 @@ def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
         return tuple(map(convert, atoms))
 
     inputs = all_of([*closed.jaxpr.invars, *captured])
+
+    def unsharded(params: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+        """A program is replayed under other meshes than it was traced under."""
+        return tuple((name, None if name.endswith("sharding") else x) for name, x in params.items())
+
     steps = tuple(
-        Step(eqn.primitive, tuple(eqn.params.items()), all_of(eqn.invars), all_of(eqn.outvars))
+        Step(eqn.primitive, unsharded(eqn.params), all_of(eqn.invars), all_of(eqn.outvars))
         for eqn in closed.jaxpr.eqns
     )
     program = Program(inputs, steps, all_of(closed.jaxpr.outvars))
@@ -129,6 +141,13 @@ def trace(name: str, function: Any, **dtypes: Any) -> tuple[Program, tuple[Array
             f"{signature} must be jnp code, but needed the value of a traced argument. Index JAX "
             "arrays, not NumPy ones or lists, and use &, | and jnp.where for `and`, `or` and `if`."
         ) from error
+    except Exception as error:
+        if type(error).__name__ == "ShardingTypeError":  # JAX does not export it.
+            error.add_note(
+                f"If {signature} indexes an array that is sharded on an Explicit axis, write "
+                "`jax.reshard(array, jax.P())[index]` inside it. That alone moves no data."
+            )
+        raise
     if getattr(result, "shape", None) != ():
         raise TypeError(f"{signature} must give one value for scalar arguments, got {result}.")
     return _without_negated_extremes(*from_jaxpr(closed))
@@ -167,15 +186,6 @@ def _without_negated_extremes(
     with jax.disable_jit():
         program, more = from_jaxpr(jax.make_jaxpr(guarded)(*inputs))
     return program, captured + more
-
-
-def map_leading(function: Callable[..., Any], *args: Any) -> Any:
-    """Maps over the first dim of every array, broadcasting those in which it has size 1."""
-    axes = jax.tree.map(lambda x: None if len(x) == 1 else 0, args)
-    args = jax.tree.map(lambda x: x[0] if len(x) == 1 else x, args)
-    if not jax.tree.leaves(axes):
-        return jax.tree.map(lambda y: y[None], function(*args))
-    return jax.vmap(function, axes)(*args)
 
 
 def elementwise(function: Callable[..., Any], *arrays: Array) -> Any:

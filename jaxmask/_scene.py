@@ -5,7 +5,6 @@ Whatever the user wrote for the whole sequence is restated here: positional mask
 get each token's position, and arrays are read at each token's index.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,15 +16,22 @@ from jaxmask._dense import attention_weights
 from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.selection import Selection
+from jaxmask._mesh import specs_of, with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._scores.alibi import Alibi
+from jaxmask._scores.options import ByPosition
 
 Positions = Int32[Array, "*batch tokens"]
 
 
 def count_real(valid: Bool[Array, "*batch T"], before: Int32[Array, "*batch"]) -> Positions:
     """Positions that count on from `before` over the real tokens, and are -1 for the others."""
-    return jnp.where(valid, before[..., None] + jnp.cumsum(valid, -1, dtype=jnp.int32) - 1, -1)
+
+    def count(valid: Array, before: Array) -> Array:
+        return jnp.where(valid, before + jnp.cumsum(valid, -1, dtype=jnp.int32) - 1, -1)
+
+    operands = valid, before[..., None]
+    return with_auto_axes(count, *operands, like=lambda: specs_of(jnp.where(*operands, -1)))
 
 
 class Scene(NamedTuple):
@@ -45,8 +51,11 @@ class Scene(NamedTuple):
     def positioned(self, q: Positions, kv: Positions | None, heads: int) -> "Scene":
         """Keys without positions keep their index as one."""
         options = dict(self.options)
-        if callable(score_fn := options.get("score_fn")):
-            options["score_fn"] = _by_position(score_fn, q, kv, heads)
+        if isinstance(score_fn := options.get("score_fn"), Alibi):
+            score_fn = score_fn.for_call(heads, 0, 0)  # Positions need no offset.
+        if callable(score_fn):
+            present = jax.tree.map(lambda positions: jnp.maximum(positions, 0), (q, kv))
+            options["score_fn"] = ByPosition(score_fn, present)
         return self._replace(mask=self.mask.with_positions(q, kv), options=options)
 
     def within(self, mask: Mask) -> "Scene":
@@ -72,19 +81,3 @@ class Scene(NamedTuple):
             return jnp.where(jnp.expand_dims(failed, range(failed.ndim, x.ndim)), jnp.nan, x)
 
         return jax.tree.map(spoil, results)
-
-
-def _by_position(
-    score_fn: Callable[..., Any], q: Positions, kv: Positions | None, heads: int
-) -> Callable[..., Any]:
-    if isinstance(score_fn, Alibi):
-        score_fn = score_fn.for_call(heads, 0, 0)  # Positions need no offset.
-
-    def lookup(positions: Positions | None) -> Callable[[Array, Array], Array]:
-        if positions is None or not positions.size:
-            return lambda b, index: index
-        table = jnp.maximum(positions, 0).reshape(-1, positions.shape[-1])
-        return lambda b, index: table[b, index]
-
-    p, r = lookup(q), lookup(kv)
-    return lambda score, b, h, i, j: score_fn(score, b, h, p(b, i), r(b, j))

@@ -22,6 +22,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the Pallas kernels in the interpreter, not on a GPU",
     )
+    parser.addoption("--devices", type=int, help="simulate so many CPU devices")
     parser.addoption(
         "--compile",
         action="store_true",
@@ -30,6 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.option.devices:
+        jax.config.update("jax_num_cpu_devices", config.option.devices)
     if config.option.interpret:
         # The interpreter's threads block inside XLA's pool, and deadlock if that is small.
         os.environ.setdefault("PJRT_NPROC", "32")

@@ -56,7 +56,7 @@ FAULTS = {
     ),
     "colliding_ids_taken_as_equal": Fault(
         "_planning/bounds.py",
-        " & (column_ids[sequence, first] == row_ids)",
+        " & (column_ids[first] == row_ids)",
         "",
         "test_attention_masks.py::"
         "test_ids_that_no_key_has_see_nothing_though_some_share_a_hash[pallas]",

@@ -19,10 +19,9 @@ from jaxmask._drawing import bands, request
 from jaxmask._drawing.cells import Cell, survey
 from jaxmask._drawing.legend import COLOURS
 from jaxmask._masks.frame import Sizes
-from jaxmask._planning import census
 from jaxmask._planning.plan import bind
 from jaxmask._planning.tile_shapes import TileShape
-from tests import rules, strategies
+from tests import census, rules, strategies
 from tests.compiling import quick_jit
 from tests.data import holes, integers
 from tests.strategies import BATCH, HEADS

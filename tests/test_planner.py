@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmask._masks import terms
-from jaxmask._planning import census, plan
+from jaxmask._planning import plan
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import MAX_RUNS, column_tile, must_check
-from tests import rules
+from tests import census, rules
 from tests.compiling import quick_jit
 from tests.data import documents, holes, integers, patches
 from tests.strategies import BATCH, HEADS, expressions, pair_masks

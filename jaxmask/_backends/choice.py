@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 
-from jaxmask._backends import blockwise, passes, reference
-from jaxmask._backends.interface import Attend, Score
+from jaxmask._backends import blockwise
+from jaxmask._backends.passes import Passes, on_cuda_else
 from jaxmask._device import Device, is_hopper
 from jaxmask._planning.tile_shapes import WIDEST_HEAD
 from jaxmask._scores.change import ScoreFunction
@@ -25,25 +25,16 @@ class Choice(NamedTuple):
     platform: str
     is_automatic: bool
 
-    def attend(self, reproducible: bool) -> Attend:
+    def passes(self, reproducible: bool = False) -> Passes | None:
+        """None for the reference, which needs none."""
         if self.implementation == "reference":
-            return reference.attend
-        return functools.partial(passes.attend, self._passes(reproducible))
-
-    def score(self) -> Score:
-        if self.implementation == "reference":
-            return reference.score
-        return functools.partial(passes.score, self._passes(reproducible=False))
-
-    def _passes(self, reproducible: bool) -> passes.Passes:
+            return None
         if self.implementation == "blockwise":
             return blockwise.passes(self.platform)
         from jaxmask._backends import hopper  # Imports Mosaic GPU, which older jax lacks.
 
         kernels = hopper.passes(reproducible)
-        return (
-            passes.on_cuda_else(kernels, blockwise.passes("cpu")) if self.is_automatic else kernels
-        )
+        return on_cuda_else(kernels, blockwise.passes("cpu")) if self.is_automatic else kernels
 
     def warn_if_slow(self) -> None:
         if self.is_automatic and self.platform == "gpu" and self.implementation == "blockwise":

@@ -19,8 +19,6 @@ Output: TypeAlias = Float[Array, "batch T heads value_dim"]
 PerQuery: TypeAlias = Float[Array, "batch T heads"]
 Scores: TypeAlias = Float[Array, "batch heads T S"]
 
-# Gives the output, and the natural log of each query's sum of exponentials.
-Attend: TypeAlias = Callable[[Query, Key, Value, Visibility, Scoring], tuple[Output, PerQuery]]
 # Gives the scaled and capped scores, with the number that comes first where they are hidden.
 Score: TypeAlias = Callable[[float, Query, Key, Visibility, Scoring], Scores]
 

@@ -22,6 +22,7 @@ from jaxmask._backends.interface import (
     Scores,
     Value,
 )
+from jaxmask._mesh import varying
 from jaxmask._planning.plan import Visibility
 from jaxmask._promotion import default_promotion
 from jaxmask._scores.scoring import Scoring
@@ -32,13 +33,13 @@ Gradients: TypeAlias = tuple[Query, Key, Value, ArrayGradients]
 
 
 class Normaliser(NamedTuple):
-    """A weight is `exp(score - peak - rest)`. One lse would lose the rest beside a large peak."""
+    """A weight is `exp(score - peak * unit - rest)`. One lse would round the rest away."""
 
-    peak: PerQuery  # Near the greatest score, in the backend's own unit.
+    peak: PerQuery  # Near the greatest score.
     rest: PerQuery  # -inf for a query that sees nothing.
 
 
-Attended: TypeAlias = tuple[Output, PerQuery, Normaliser]  # With the lse in the middle.
+Attended: TypeAlias = tuple[Output, Normaliser]
 
 
 class Upstream(NamedTuple):
@@ -62,6 +63,7 @@ class Passes(NamedTuple):
     forward: Callable[[Query, Key, Value, Visibility, Scoring], Attended]
     backward: Callable[[Query, Key, Value, Visibility, Scoring, Upstream], Gradients]
     score: Score
+    unit: Callable[[Scoring], Array]  # Of the peaks. It broadcasts to them.
     has_forward_mode: bool = False  # Whether `jvp` can go through the first two.
 
 
@@ -73,41 +75,51 @@ def on_cuda_else(cuda: Passes, default: Passes) -> Passes:
             cuda=lambda: first(*args), default=lambda: second(*args)
         )
 
-    return Passes._make([*map(choose, cuda[:3], default[:3]), False])
+    return Passes._make([*map(choose, cuda[:4], default[:4]), False])
 
 
 def attend(passes: Passes, *args: Any) -> tuple[Output, PerQuery]:
-    return _attend(passes, *reverse_mode_only(args))
+    return _attend(passes, *reverse_mode_only(varying(args)))
+
+
+def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> PerQuery:
+    lse = normaliser.peak * passes.unit(scoring) + normaliser.rest
+    # An extreme sink does not survive the change of unit.
+    return lse if scoring.sinks is None else jnp.maximum(lse, scoring.sinks[:, None])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@default_promotion()
 def _attend(
     passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
-    return _vmap_as_batch(passes.forward)(query, key, value, visibility, scoring)[:2]
+    out, normaliser = varying(passes.forward(query, key, value, visibility, scoring), query)
+    return out, _lse(passes, normaliser, scoring)
 
 
+@default_promotion()
 def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQuery], Any]:
     change = primals[-1].change
     wanted = tuple(x.value if x.perturbed else None for x in (change.arrays if change else ()))
     args = custom_vjp_primal_tree_values(primals)
-    out, lse, normaliser = guarded(_vmap_as_batch(passes.forward), passes.has_forward_mode)(*args)
-    return (out, lse), (args, out, None if args[-1].sinks is None else lse, normaliser, wanted)
+    out, normaliser = varying(guarded(passes.forward, passes.has_forward_mode)(*args), args[0])
+    return (out, _lse(passes, normaliser, args[-1])), (args, out, normaliser, wanted)
 
 
 @default_promotion()
 def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> Any:
-    args, out, lse, normaliser, wanted = residuals
+    args, out, normaliser, wanted = residuals
     d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents)
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, normaliser.rest.dtype), wanted)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
     upstream, scoring = Upstream(out, d_out, normaliser, d_lse, zeros), args[-1]
-    backward = guarded(_vmap_as_batch(passes.backward), passes.has_forward_mode)
-    dq, dk, dv, d_arrays = backward(*args, upstream)
+    backward = guarded(passes.backward, passes.has_forward_mode)
+    dq, dk, dv, d_arrays = varying(backward(*args, upstream), out)
 
     d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)
     d_change, d_sinks = scoring.change and scoring.change.with_arrays(d_arrays), None
     if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
+        lse = _lse(passes, normaliser, scoring)
         weights = jnp.exp(scoring.sinks[:, None] - jnp.where(lse == -jnp.inf, 0, lse))
         d_sinks = -(weights * upstream.delta()).sum((0, 1))[None]
     d_scoring = replace(scoring, traced_scale=None, change=d_change, sinks=d_sinks, dropout=None)
@@ -117,14 +129,18 @@ def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
 
 
+def score(passes: Passes, fill: float, *args: Any) -> Scores:
+    return _score(passes, fill, *varying(args))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def score(
+def _score(
     passes: Passes, fill: float, query: Query, key: Key, visibility: Visibility, scoring: Scoring
 ) -> Scores:
-    return _vmap_as_batch(functools.partial(passes.score, fill))(query, key, visibility, scoring)
+    return varying(passes.score(fill, query, key, visibility, scoring), query)
 
 
-@score.defjvp
+@_score.defjvp
 @default_promotion()
 def _score_jvp(passes: Passes, fill: float, primals: Any, tangents: Any) -> tuple[Scores, Scores]:
     """The scores' gradient is as dense as they are, so the dense formula serves."""
@@ -133,19 +149,30 @@ def _score_jvp(passes: Passes, fill: float, primals: Any, tangents: Any) -> tupl
     def dense(query: Query, key: Key) -> Scores:
         return reference.score(fill, query, key, visibility, scoring)
 
-    scores = score(passes, fill, *primals)
+    scores = _score(passes, fill, *primals)
     return scores, jax.jvp(dense, (query, key), tangents[:2])[1].astype(scores.dtype)
 
 
-def _vmap_as_batch(run_pass: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, folds the mapped axis into the batch.
+def vmap_as_batch(passes: Passes, folded: Passes | None = None) -> Passes:
+    """Under `vmap`, folds the mapped axis into the batch, and runs `folded` or the same passes.
 
     JAX's own rule would run every sequence for as many steps as the longest, and cannot map a
     kernel that adds into a buffer.
     """
-    folded = jax.custom_batching.custom_vmap(default_promotion()(run_pass))
+    both = passes, folded or passes
 
-    @folded.def_vmap
+    def score(fill: float, *args: Any) -> Scores:
+        return _folding(*(functools.partial(x.score, fill) for x in both))(*args)
+
+    forward, backward = _folding(*(x.forward for x in both)), _folding(*(x.backward for x in both))
+    return passes._replace(forward=forward, backward=backward, score=score)
+
+
+def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Callable[..., Any]:
+    # The `jit` keeps the pass's constants, which a mapped `cond` would otherwise map too.
+    mappable = jax.custom_batching.custom_vmap(jax.jit(default_promotion()(run_pass)))
+
+    @mappable.def_vmap
     def _(size: int, is_mapped: list[Any], *args: Any) -> tuple[Any, Any]:
         batch = args[0].shape[1 if is_mapped[0] else 0]
 
@@ -162,11 +189,11 @@ def _vmap_as_batch(run_pass: Callable[..., Any]) -> Callable[..., Any]:
         def share_again(gradient: Array, like: Array, mapped: bool) -> Array:
             return gradient.sum(1, keepdims=True) if like.shape[int(mapped)] == 1 else gradient
 
-        results = folded(*map(fold_argument, args, is_mapped))
+        results = _folding(run_folded, run_folded)(*map(fold_argument, args, is_mapped))
         results = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
         if isinstance(args[-1], Upstream):
             shared = jax.tree.map(share_again, results[3], args[-1].wanted, is_mapped[-1].wanted)
             results = *results[:3], shared
         return results, jax.tree.map(lambda _: True, results)
 
-    return folded
+    return mappable

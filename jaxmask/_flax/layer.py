@@ -13,7 +13,10 @@ from jaxmask._masks import arguments
 from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
+from jaxmask._mesh import specs_of, with_auto_axes
 from jaxmask._scene import Scene, count_real
+from jaxmask._scores.options import hoisted
+from jaxmask._sharding.split import spec_of_result
 
 # Takes the queries or the keys, and their positions.
 Rotary: TypeAlias = Callable[
@@ -98,20 +101,32 @@ def attend(
     real, positions = arguments.valid_tokens(valid, tokens), None
     if cache is not None:
         cache._require_fit("key", key, cache.key, tokens=tokens[-1])
+        cache = cache._following(key)
         positions = count_real(real.values, cache.lengths)
     elif valid is not None:
         positions = count_real(real.values, jnp.zeros(tokens[:-1], jnp.int32))
     query, key = rotated(query, key, rotary, input_positions, positions)
 
-    scene = Scene(key, value, mask, options)
-    if cache is not None:
-        scene, cache = cache._step(query, key, value, mask, valid, options)
-    elif positions is not None:
-        scene = scene.positioned(positions, positions, query.shape[-2])
-        if real.soundness is not None:
-            scene = scene._replace(failed=~real.soundness.holds)
-    weights = _weights(scene, query, cache) if with_weights else None
-    return Attended(scene.attend(query), cache, weights)
+    def compute(query: Array, scene: Scene, cache: KVCache | None, *padding: Any) -> Attended:
+        valid, positions, failed = padding
+        if cache is not None:
+            scene, cache = cache._step(query, *scene[:3], valid, scene.options)
+        elif positions is not None:
+            scene = scene.positioned(positions, positions, query.shape[-2])._replace(failed=failed)
+        weights = _weights(scene, query, cache) if with_weights else None
+        return Attended(scene.attend(query), cache, weights)
+
+    def specs() -> Any:
+        weights: Any = spec_of_result(query, key, of_pairs=True) if with_weights else None
+        return Attended._make([spec_of_result(query, key), specs_of(cache), weights])
+
+    if positions is None:
+        return compute(query, Scene(key, value, mask, options), None, None, None, False)
+    scene, padding = (
+        Scene(key, value, mask, hoisted(options, query)),
+        (valid, positions, real.unsound_rows()),
+    )
+    return with_auto_axes(compute, query, scene, cache, *padding, like=specs)
 
 
 def rotated(

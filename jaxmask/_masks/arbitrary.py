@@ -28,7 +28,7 @@ def from_array(a: Values) -> Mask:
     [[1 0 1]
      [1 0 1]]
     """
-    return FromArray(arguments.flags("from_array: a", a))
+    return FromArray(arguments.flags("from_array: a", a, of_pairs=True))
 
 
 def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike]) -> Mask:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._arrays import broadcasts_to, is_traced
+from jaxmask._arrays import broadcasts_to, is_traced, with_rank
 from jaxmask._limits import require_tokens
 from jaxmask._masks import mistakes
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Sizes
@@ -124,7 +124,7 @@ def positions(name: str, values: Any) -> Int32[Array, "*batch tokens"]:
 class Soundness:
     """Whether a traced 0/1 array held nothing else. Tracing cannot raise, so results turn NaN."""
 
-    holds: Bool[Array, ""]
+    holds: Bool[Array, "*#batch #heads"]  # Not one for all, which shards would have to agree on.
 
 
 @pytree
@@ -136,9 +136,15 @@ class Flags:
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
+    def unsound_rows(self) -> Bool[Array, "*batch"] | bool:
+        """For flags of tokens."""
+        if self.soundness is None:
+            return False
+        return with_rank(~self.soundness.holds[..., 0], self.values.ndim - 1)
 
-def flags(name: str, values: Any) -> Flags:
-    """A bool or 0/1 array of any dtype, as bool."""
+
+def flags(name: str, values: Any, *, of_pairs: bool = False) -> Flags:
+    """A bool or 0/1 array of any dtype, as bool. It is one of tokens, or `of_pairs`."""
     array = as_array(name, values)
     if array.dtype == bool:
         if isinstance(array, jax.Array):
@@ -149,7 +155,9 @@ def flags(name: str, values: Any) -> Flags:
         came = mistakes.not_an_array(values, array)
         raise TypeError(f"{name} must be a bool or 0/1 array, got {came}")
     if is_traced(array):
-        return Flags(jnp.asarray(array == 1), Soundness(jnp.all((array == 0) | (array == 1))))
+        is_flag = jnp.atleast_2d((array == 0) | (array == 1))
+        holds = jnp.atleast_1d(is_flag.all((-2, -1))) if of_pairs else is_flag.all(-1)[..., None]
+        return Flags(jnp.asarray(array == 1), Soundness(holds))
     with jax.core.eval_context():
         wrong = (array != 0) & (array != 1)
         if wrong.any():

@@ -1,16 +1,18 @@
 """`Mask`, and the ways to combine masks."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmask._arrays import tile_count
+from jaxmask._arrays import tile_count, with_rank
 from jaxmask._device import Device
 from jaxmask._limits import require_room
 from jaxmask._masks import arguments, bits, mistakes
@@ -18,6 +20,7 @@ from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.frame import INT_MAX, Frame, Sizes
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
+from jaxmask._mesh import AxisNames, explicit_axes, with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree
 
@@ -73,6 +76,23 @@ class Mask:
                 f"heads {[s[-1] for s in shapes]}: expected them to broadcast together."
             ) from None
 
+    def _spec(self, sizes: Sizes) -> PartitionSpec:
+        """Along which Explicit axes the mask's arrays split their first batch dim and their heads.
+
+        It goes by their sizes. A mistake would cost only communication.
+        """
+
+        def axes(dim: int, size: int, taken: AxisNames) -> AxisNames:
+            arrays = (x for x in jax.tree.leaves(self) if x.ndim >= max(-dim, 1))
+            found = (explicit_axes(x)[dim] for x in arrays if x.shape[dim] == size)
+            return next((own for own in found if own and not set(own) & set(taken)), ())
+
+        first, *others = sizes.batch_shape or (1,)
+        batch = axes(0, first, ())
+        return PartitionSpec(
+            batch or None, *[None] * len(others), axes(-3, sizes.heads, batch) or None
+        )
+
     def _reads(self, index: str) -> bool:
         """Whether a function in the mask reads `b` or `h`."""
         parts = (part for part in vars(self).values() if isinstance(part, Mask))
@@ -102,13 +122,15 @@ class Mask:
     def _soundness(self) -> Soundness | None:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Soundness))
         checks = [node.holds for node in nodes if isinstance(node, Soundness)]
-        return Soundness(jnp.stack(checks).all()) if checks else None
+        return Soundness(functools.reduce(jnp.logical_and, checks)) if checks else None
 
-    def _nan_if_unsound(self, result: Array) -> Array:
+    def _nan_if_unsound(self, result: Array, *other_axes: int) -> Array:
+        """`result` has the batch, the heads and, counted from its end, the `other_axes`."""
         if (soundness := self._soundness()) is None:
             return result
         # A product, unlike a choice, carries the NaN into the gradients too.
-        return result * jnp.where(soundness.holds, 1, jnp.nan).astype(result.dtype)
+        factor = jnp.where(jnp.atleast_1d(soundness.holds), 1, jnp.nan).astype(result.dtype)
+        return result * with_rank(jnp.expand_dims(factor, other_axes), result.ndim)
 
     def __and__(self, other: "Mask") -> "Mask":
         return Both(self, _require_mask("&", other))
@@ -166,7 +188,11 @@ class Mask:
         """
         sizes = arguments.sizes(self._shape(), T, S, batch, heads)
         require_room(f"to_array of shape {sizes.shape}", math.prod(sizes.shape), _PASS_THE_MASK)
-        return sizes.unflatten(dense(self._term(Frame.of(sizes, by_key=False)), *sizes[2:]))
+
+        def evaluate(mask: Mask) -> Array:
+            return sizes.unflatten(dense(mask._term(Frame.of(sizes, by_key=False)), *sizes[2:]))
+
+        return with_auto_axes(evaluate, self, like=lambda: self._spec(sizes))
 
     def to_bias(
         self,
@@ -184,7 +210,7 @@ class Mask:
         nbytes = math.prod(shape) * zero.dtype.itemsize
         require_room(f"An additive mask of shape {shape}", nbytes, _PASS_THE_MASK)
         visible = self.to_array(T, S, batch=batch, heads=heads)
-        return self._nan_if_unsound(jnp.where(visible, zero, jnp.finfo(zero.dtype).min))
+        return self._nan_if_unsound(jnp.where(visible, zero, jnp.finfo(zero.dtype).min), -2, -1)
 
     def pack(
         self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None

@@ -7,7 +7,6 @@ hold neighbouring rows, read neighbouring words.
 from collections.abc import Callable
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,7 +39,7 @@ def pack(
         visible = visible_at(jnp.minimum(column, columns - 1)) & (column < columns)[:, None]
         return packed | (visible.astype(jnp.int32) << bit), None
 
-    empty = jnp.zeros(jax.eval_shape(visible_at, words).shape, jnp.int32)
+    empty = jnp.zeros_like(visible_at(words), jnp.int32)
     if not empty.size:
         return empty
     return lax.scan(with_bit, empty, jnp.arange(WORD, dtype=jnp.int32), unroll=4)[0]
@@ -72,10 +71,22 @@ def extend(words: Words, columns: int, padded_columns: int) -> Words:
     """Repeats each row's last column up to `padded_columns`, a multiple of the word."""
     if columns == padded_columns:
         return words
-    is_real = np.arange(padded_columns) < columns
-    real = np.packbits(is_real, bitorder="little").view("<i4")[:, None]
+    real = _first_bits(columns, padded_columns)
     last = read(words, jnp.full(1, columns - 1, jnp.int32))
     return (pad_axis(words, 2, len(real)) & real) | jnp.where(last, ~real, 0)
+
+
+def cut(words: Words, first: Array, columns: int) -> Words:
+    """The words of so many columns from `first` on."""
+    count, (word, bit) = tile_count(columns, WORD), jnp.divmod(first, WORD)
+    own = lax.dynamic_slice_in_dim(pad_axis(words, 2, words.shape[2] + 1), word, count + 1, 2)
+    low = lax.shift_right_logical(own[:, :, :-1], bit)
+    joined = low | jnp.where(bit == 0, 0, own[:, :, 1:] << (WORD - bit))
+    return joined & _first_bits(columns, count * WORD)
+
+
+def _first_bits(columns: int, padded_columns: int) -> Int32[np.ndarray, "words 1"]:
+    return np.packbits(np.arange(padded_columns) < columns, bitorder="little").view("<i4")[:, None]
 
 
 def transpose(words: Words, columns: int) -> Words:

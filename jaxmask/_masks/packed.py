@@ -17,6 +17,7 @@ from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.base import Batch, Mask
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
+from jaxmask._mesh import with_auto_axes
 from jaxmask._promotion import default_promotion
 
 
@@ -118,7 +119,8 @@ class PackedMask(Mask):
                 f"end ({self._kv_len}), with step 1, got {start}:{stop}:{step}."
             )
         words = self.words[*lead, start // bits.WORD : tile_count(stop, bits.WORD)]
-        return self.tree_unflatten(max(0, stop - start), (words, self._checked))
+        checked = jax.tree.map(jnp.all, self._checked)
+        return self.tree_unflatten(max(0, stop - start), (words, checked))
 
     def _term(self, frame: Frame) -> terms.Term:
         sizes = frame.sizes
@@ -156,7 +158,10 @@ class PackedMask(Mask):
 @functools.partial(jax.jit, static_argnums=1)
 @default_promotion()
 def pack(mask: Mask, sizes: Sizes) -> PackedMask:
-    term = mask._term(Frame.of(sizes, by_key=False))
-    words = terms.packed(term, sizes.q_len, sizes.kv_len).swapaxes(2, 3)
-    words = lax.bitcast_convert_type(sizes.unflatten(words), jnp.uint32)
+    def words_of(mask: Mask) -> Array:
+        term = mask._term(Frame.of(sizes, by_key=False))
+        words = terms.packed(term, sizes.q_len, sizes.kv_len).swapaxes(2, 3)
+        return lax.bitcast_convert_type(sizes.unflatten(words), jnp.uint32)
+
+    words = with_auto_axes(words_of, mask, like=lambda: mask._spec(sizes))
     return PackedMask.tree_unflatten(sizes.kv_len, (words, mask._soundness()))

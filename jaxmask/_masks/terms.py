@@ -203,6 +203,14 @@ def real_rows(term: Term) -> Bool[Array, "#batch #heads rows"] | None:
     return None
 
 
+def band(term: Term) -> tuple[float, float]:
+    """Bounds on `column - row` for the visible pairs, as far as they are known at trace time."""
+    if isinstance(term, AllOf | AnyOf):
+        lows, highs = zip(*map(band, term.terms), strict=True)
+        return (max(lows), min(highs)) if isinstance(term, AllOf) else (min(lows), max(highs))
+    return term.band if isinstance(term, Span) else (-float("inf"), float("inf"))
+
+
 def is_regular(term: Term) -> bool:
     """Whether the term is a conjunction of comparisons: no union, inverse or bits."""
     return not any(isinstance(part, _Combination | Bits) for part in conjuncts(term))

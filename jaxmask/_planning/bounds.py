@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._arrays import map_leading
 from jaxmask._masks.bits import WORD, Words
 from jaxmask._masks.frame import INT_MAX, INT_MIN
 from jaxmask._masks.terms import AllOf, AnyOf, Between, Bits, Equal, NoneOf, Present, Span, Term
@@ -150,19 +151,25 @@ def occurrences(term: Equal) -> tuple[Span, RowFlags]:
 
     A hash table is cheaper than a sort, and a collision only widens the span.
     """
-    row_ids, column_ids = term.row_ids[:, 0], term.column_ids[:, 0]  # All heads share their ids.
-    batch, columns = column_ids.shape
+    # All heads share their ids. Mapping shows a compiler that shards of the batch are independent.
+    first, last, is_exact = map_leading(_occurrences, term.row_ids[:, 0], term.column_ids[:, 0])
+    return Span(first[:, None], last[:, None]), is_exact[:, None]
+
+
+def _occurrences(
+    row_ids: Int32[Array, "rows"], column_ids: Int32[Array, "columns"]
+) -> tuple[Int32[Array, "rows"], Int32[Array, "rows"], Bool[Array, "rows"]]:
+    columns = len(column_ids)
     slots = 2 * columns + 1
     index = jnp.arange(columns, dtype=jnp.int32)
     # Only the two ends of a run of equal ids write, so that few writes contend for a slot.
-    starts = (column_ids != jnp.roll(column_ids, 1, -1)) | (index == 0)
-    ends = (column_ids != jnp.roll(column_ids, -1, -1)) | (index == columns - 1)
+    starts = (column_ids != jnp.roll(column_ids, 1)) | (index == 0)
+    ends = (column_ids != jnp.roll(column_ids, -1)) | (index == columns - 1)
     slot = jnp.where(starts | ends, column_ids % slots, slots)
     # `~` turns a least into a greatest. Not `-`: ptxas can drop a minus from a chain of minima.
-    marks = jnp.stack(jnp.broadcast_arrays(index, ~index, jnp.where(starts, ~index, columns)), -1)
-    sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
-    table = jnp.full((batch, slots, 3), columns, jnp.int32)
-    found = table.at[sequence, slot].min(marks, mode="drop")[sequence, row_ids % slots]
-    first, last, last_start = found[..., 0], ~found[..., 1], ~found[..., 2]
-    is_own_run = (first == last_start) & (column_ids[sequence, first] == row_ids)
-    return Span(first[:, None], last[:, None]), (is_own_run | (last < first))[:, None]
+    marks = jnp.stack([index, ~index, jnp.where(starts, ~index, columns)], -1)
+    table = jnp.full((slots, 3), columns, jnp.int32)
+    found = table.at[slot].min(marks, mode="drop")[row_ids % slots]
+    first, last, last_start = found[:, 0], ~found[:, 1], ~found[:, 2]
+    is_own_run = (first == last_start) & (column_ids[first] == row_ids)
+    return first, last, is_own_run | (last < first)

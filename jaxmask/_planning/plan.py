@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxmask._device import default_device
-from jaxmask._masks.base import Mask, Reach
+from jaxmask._masks.base import Mask, Reach, method_repr
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Span, Term, is_regular
+from jaxmask._mesh import mesh_of, with_auto_axes
 from jaxmask._planning.tile_shapes import LONG, Kind, TileShape, shapes_for
 from jaxmask._planning.walk import Walk, make_walk
 from jaxmask._pytree import pytree, static
@@ -26,12 +28,17 @@ class Visibility:
     q_len: int = static()
     kv_len: int = static()
 
+    @property
+    def is_same_for_all_heads(self) -> bool:
+        return all(x.shape[1] == 1 for x in jax.tree.leaves(self.by_query))
+
     def kind(self, group: int, plain: bool) -> Kind:
         """For a call with `group` query heads to a key head, and perhaps `plain` scores."""
         low, high = self.by_query.band if isinstance(self.by_query, Span) else (0, 0)
         is_long = min(high - low + 1, self.kv_len) >= LONG
-        is_shared = all(x.shape[1] == 1 for x in jax.tree.leaves(self.by_query))
-        return Kind(group if is_shared else 1, is_long, plain and is_regular(self.by_query))
+        return Kind(
+            group if self.is_same_for_all_heads else 1, is_long, plain and is_regular(self.by_query)
+        )
 
     def walk(self, shape: TileShape) -> Walk:
         if shape in self.walks:
@@ -73,7 +80,7 @@ class Plan(Mask):
             )
 
     def __repr__(self) -> str:
-        return f"({self._mask!r}).plan({self._visibility.q_len}, {self._visibility.kv_len})"
+        return method_repr(self._mask, "plan", self._visibility.q_len, self._visibility.kv_len)
 
 
 def bind(
@@ -97,13 +104,33 @@ def make_plan(mask: Mask, sizes: Sizes) -> Plan:
     if isinstance(mask, Plan):
         mask._require_lengths(sizes.q_len, sizes.kv_len)
         mask = mask._mask
-    return Plan(mask, _plan_ahead(mask, sizes, default_device().platform))
+    where = {"platform": default_device().platform, "on_a_mesh": mesh_of(mask).size > 1}
+    plan = functools.partial(_plan_ahead, sizes=sizes, **where)
+
+    def specs() -> Visibility:
+        (batch, *_, heads), bare = mask._spec(sizes), jax.tree.map(_without_sharding, mask)
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            shapes = jax.eval_shape(plan, bare)
+        return jax.tree.map(
+            lambda x: PartitionSpec(
+                *(a if n > 1 else None for a, n in zip((batch, heads), x.shape, strict=False))
+            ),
+            shapes,
+        )
+
+    return Plan(mask, with_auto_axes(plan, mask, like=specs))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _plan_ahead(mask: Mask, sizes: Sizes, platform: str) -> Visibility:
+def _without_sharding(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("sizes", "platform", "on_a_mesh"))
+def _plan_ahead(mask: Mask, sizes: Sizes, platform: str, on_a_mesh: bool) -> Visibility:
     # The heads are not known yet, so every shape is planned; `jit` drops the unused ones.
     visibility = bind(mask, *sizes)
     kinds = [visibility.kind(n, plain=plain) for n in (1, 2, 3, 4) for plain in (True, False)]
     shapes = shapes_for(platform, sizes.q_len, sizes.kv_len, kinds) if 0 not in sizes.shape else ()
+    if on_a_mesh and not visibility.is_same_for_all_heads:
+        shapes = [shape for shape in shapes if shape.heads == 1]  # Others would join shards.
     return replace(visibility, walks={shape: visibility.walk(shape) for shape in shapes})

@@ -8,17 +8,22 @@ remains runs for each pair. JAX differentiates the first part, and the backends 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Shaped
 
+from jaxmask._arrays import map_leading
 from jaxmask._masks.frame import Sizes
-from jaxmask._program import Program, Step, Variable, elementwise, map_leading
+from jaxmask._program import Program, Step, Variable, elementwise
 from jaxmask._pytree import pytree, static
 
 # The places of a score_fn's arguments.
 _SCORE, _B, _H, _I, _J = range(5)
+
+
+# What the function gets as `i` and as `j`. None is a token's index.
+Positions: TypeAlias = tuple[Int32[Array, "*batch T"] | None, Int32[Array, "*batch S"] | None]
 
 
 @pytree
@@ -27,6 +32,10 @@ class ScoreFunction:
 
     program: Program = static()
     captured: tuple[Array, ...]
+    positions: Positions = (None, None)
+
+    def __call__(self, *scalars: Array) -> Array:
+        return self.program(*scalars, *self.captured)[0]
 
 
 class Cut(NamedTuple):
@@ -36,8 +45,10 @@ class Cut(NamedTuple):
 
 
 @functools.lru_cache(256)
-def cut(program: Program) -> Cut:
+def cut(program: Program, has_positions: tuple[bool, bool] = (False, False)) -> Cut:
     own = tuple(program.inputs[place] for place in (_SCORE, _I, _J))
+    # Positions are operands, which as the later inputs take the indices' place.
+    at_hand = [x for x, is_given in zip(own, (False, *has_positions), strict=True) if not is_given]
 
     def runs_ahead(variable: Variable) -> bool:
         read = program.sources(variable)
@@ -46,7 +57,7 @@ def cut(program: Program) -> Cut:
         return _SCORE not in read and not {_I, _J} <= read
 
     steps, needed = program.upstream(program.outputs, stop=runs_ahead)
-    operands = tuple(x for x in needed if not x.shape and x not in own)
+    operands = tuple(x for x in needed if not x.shape and x not in at_hand)
     tables = tuple(x for x in needed if x.shape)
     return Cut(Program((*own, *operands, *tables), steps, program.outputs), operands, tables)
 
@@ -59,6 +70,8 @@ class Change:
     per_pair: Program | None = static()
     operands: tuple[Shaped[Array, "#batch #heads #T #S"], ...]
     tables: tuple[Shaped[Array, "1 ..."], ...]  # A `vmap` turns the 1 into the batch.
+    # The indices of the first query and the first key, if these are shards of longer sequences.
+    origin: tuple[Int32[Array, "1"], Int32[Array, "1"]] | None = None
 
     @classmethod
     def of(
@@ -67,7 +80,9 @@ class Change:
         operands = () if bias is None else (sizes.per_pair("bias", bias),)
         if function is None:
             return cls(True, None, operands, ()) if operands else None
-        per_pair, ahead, tables = cut(function.program)
+        per_pair, ahead, tables = cut(
+            function.program, tuple(x is not None for x in function.positions)
+        )
         operands += tuple(_run_ahead(function, variable, sizes) for variable in ahead)
         whole = tuple(_run_ahead(function, variable, sizes)[:, 0, 0, 0] for variable in tables)
         return cls(bias is not None, per_pair, operands, whole)
@@ -114,6 +129,8 @@ class Change:
         def one_sequence(tables: tuple[Array, ...], *arrays: Array) -> Array:
             return elementwise(functools.partial(one_pair, tables), *arrays)
 
+        if self.origin is not None:
+            i, j = i + self.origin[0], j + self.origin[1]
         indices = i.reshape(1, 1, -1, 1), j.reshape(1, 1, 1, -1)
         return map_leading(one_sequence, self.tables, visible, scores, *indices, *self.operands)
 
@@ -126,4 +143,7 @@ def _run_ahead(function: ScoreFunction, variable: Variable, sizes: Sizes) -> Arr
     for place, size in enumerate((sizes.batch, *sizes[1:]), _B):
         index = jnp.arange(size if place in program.sources(variable) else 1, dtype=jnp.int32)
         indices.append(jnp.expand_dims(index, [axis for axis in range(4) if axis != place - _B]))
+    for place, given, shared in zip((_I, _J), function.positions, (-1, -2), strict=True):
+        if given is not None and place in program.sources(variable):
+            indices[place - _B] = sizes.per_pair("positions", jnp.expand_dims(given, (-3, shared)))
     return elementwise(lambda *bhij: part(None, *bhij, *function.captured)[0], *indices)

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ from jaxmask._arrays import accumulator_dtype, is_traced
 from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
+from jaxmask._mesh import mesh_of
 from jaxmask._program import trace
 from jaxmask._pytree import pytree, static
 from jaxmask._scores.alibi import Alibi
-from jaxmask._scores.change import Change, ScoreFunction
+from jaxmask._scores.change import Change, Positions, ScoreFunction
 from jaxmask._scores.dropout import Dropout
 from jaxmask._scores.scoring import Scoring
 
@@ -99,12 +101,14 @@ def check_options(
     rate = static_number("dropout_rate", dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}.")
+    if isinstance(score_fn, Alibi):
+        score_fn = score_fn.for_call(*sizes[1:])
     return ScoreOptions(
         fixed,
         traced,
         checked_softcap(softcap),
         None if bias is None else _floats("bias", bias),
-        None if score_fn is None else _traced(score_fn, query, sizes),
+        None if score_fn is None else _traced(score_fn, query),
         sinks,
         rate,
         _random_key(dropout_rng, rate) if rate else None,
@@ -148,9 +152,24 @@ def _floats(name: str, values: Any) -> Any:
     return array
 
 
-def _traced(score_fn: Any, query: Any, sizes: Sizes) -> ScoreFunction:
-    if isinstance(score_fn, Alibi):
-        score_fn = score_fn.for_call(*sizes[1:])
+def hoisted(options: dict[str, Any], query: Any) -> dict[str, Any]:
+    """With the arrays that a `score_fn` closes over as leaves, so that their mesh can change."""
+    score_fn = options.get("score_fn")
+    if score_fn is None or isinstance(score_fn, Alibi) or not mesh_of(query).explicit_axes:
+        return options
+    return options | {"score_fn": _traced(score_fn, query)}
+
+
+class ByPosition(NamedTuple):
+    """A `score_fn` that gets the tokens' positions in place of their indices."""
+
+    score_fn: Any
+    positions: Positions
+
+
+def _traced(score_fn: Any, query: Any) -> ScoreFunction:
+    if isinstance(score_fn, ByPosition):
+        return replace(_traced(score_fn.score_fn, query), positions=score_fn.positions)
     score = accumulator_dtype(jax.dtypes.canonicalize_dtype(query.dtype))
     program, captured = trace("score_fn", score_fn, s=score, **dict.fromkeys("bhij", jnp.int32))
     if not jnp.issubdtype(dtype := program.outputs[0].dtype, jnp.floating):

@@ -47,19 +47,21 @@ class Assembly(NamedTuple):
         return "instructions are serialized" in self.log
 
 
-def _h100():
+def h100s(count):
     facts = " ".join(f"{name}: {value}" for name, value in _DEVICE_FACTS.items())
     config = (
         'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
         f"gpu_device_info {{ cuda_compute_capability {{ major: 9 }} {facts} }}"
     )
     # The platform must be named: the default one is the TPU.
-    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
-    return topology.devices[0]
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
+    )
+    return topology.devices
 
 
 def compile_for_h100(function, *args, **options):
-    device = _h100()
+    (device,) = h100s(1)
     sharding = jax.sharding.SingleDeviceSharding(device)
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with jax.default_device(device):  # Mosaic takes its architecture from the default device.

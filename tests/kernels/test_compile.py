@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxmask as jm
-from tests.kernels.h100 import assemble
+from benchmarks.traffic import traffic
+from tests.kernels.h100 import assemble, h100s
 
 pytestmark = [
     pytest.mark.compile,
@@ -103,3 +105,34 @@ def test_the_checks_notice_spills_and_serialised_products():
     assembly = assemble(lambda x: kernel() + x, jnp.float32(0))
     assert assembly.spilled_bytes[0] > 0, assembly.log
     assert assembly.serialises_wgmma, assembly.log
+
+
+def test_one_gpu_of_several(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 8)
+    x = jax.ShapeDtypeStruct((1, 300, 1, 64), jnp.bfloat16)
+    assert_fast(assemble(lambda x: jm.attention(x, x, x, implementation="pallas"), x), kernels=1)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("tokens", [None, "tokens"])
+def test_eight_gpus_exchange_nothing_but_the_rings_keys(kind, tokens):
+    def gradients(q, k, v, ids):
+        def total(*operands):
+            mask = jm.causal() & jm.segments(ids)
+            return jm.attention(*operands, mask, implementation="pallas")
+
+        return jax.vjp(total, q, k, v)[1](q)
+
+    devices = np.reshape(h100s(8), (2, 2, 2))
+    mesh = Mesh(devices, ("data", "tokens", "model"), axis_types=(kind,) * 3)
+    sharding = NamedSharding(mesh, jax.P("data", tokens, "model"))
+    q, kv = (
+        jax.ShapeDtypeStruct((2, TOKENS, n, 128), "bfloat16", sharding=sharding) for n in (8, 2)
+    )
+    ids = jax.ShapeDtypeStruct(
+        IDS.shape, "int32", sharding=NamedSharding(mesh, jax.P("data", tokens))
+    )
+    with jax.default_device(devices.flat[0]):
+        program = jax.jit(gradients).lower(q, kv, kv, ids).compile()
+    assert "jaxmask_key_gradients" in program.as_text()
+    assert set(traffic(program)) == ({"collective-permute"} if tokens else set())

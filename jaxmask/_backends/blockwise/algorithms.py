@@ -32,6 +32,7 @@ from jaxmask._backends.interface import (
     without_padding_tokens,
 )
 from jaxmask._backends.passes import ArrayGradients, Attended, Gradients, Normaliser, Upstream
+from jaxmask._mesh import varying
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import MOST_DECODED_QUERIES
 from jaxmask._planning.walk import Walk
@@ -52,7 +53,7 @@ def forward(
     run = functools.partial(_forward, headroom(visibility.kv_len, tiling.operand_dtype))
     _, results = by_sequence(run, tiling.walk, scoring, (), tiling.rows(query), *columns)
     out, peak, rest = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
-    return out.astype(query.dtype), (peak + rest)[..., 0], Normaliser(peak[..., 0], rest[..., 0])
+    return out.astype(query.dtype), Normaliser(peak[..., 0], rest[..., 0])
 
 
 def _forward(
@@ -201,7 +202,7 @@ def _score(fill: float, walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled
 
     batch, row_tiles, kv_heads, stacked, _ = q.shape
     shape = batch, kv_heads * stacked // rows, row_tiles * rows, k.shape[1] * columns
-    filled = jnp.full(shape, fill, accumulator_dtype(q.dtype))
+    filled = varying(jnp.full(shape, fill, accumulator_dtype(q.dtype)), q)
     first, end = jnp.int32(0), jnp.int32(row_tiles)
     return (), lax.fori_loop(first, end, lambda row, x: visit(walk, row, step, x), filled)
 

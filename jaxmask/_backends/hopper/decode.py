@@ -34,8 +34,8 @@ from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.softmax import OnlineSoftmax, weight_of_peak
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out
 from jaxmask._backends.hopper.work_order import Item
-from jaxmask._backends.interface import Key, Output, Query, Value
-from jaxmask._backends.passes import Normaliser
+from jaxmask._backends.interface import Key, Query, Value
+from jaxmask._backends.passes import Attended
 from jaxmask._device import multiprocessors
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import decode_tile
@@ -59,7 +59,7 @@ class _Scratch(NamedTuple):
 
 def forward(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, Normaliser]:
+) -> Attended:
     (batch, q_len, heads, _), kv_heads, dtype = query.shape, key.shape[2], query.dtype
     # Padding would copy the whole cache, so the head dims are only what the tensor cores need.
     dim, value_dim = round_up(key.shape[3], 16), round_up(value.shape[3], 16)

@@ -26,8 +26,8 @@ from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.softmax import OnlineSoftmax, weight_of_peak
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_span
 from jaxmask._backends.hopper.work_order import WorkOrder
-from jaxmask._backends.interface import Key, Output, Query, Value
-from jaxmask._backends.passes import Normaliser
+from jaxmask._backends.interface import Key, Query, Value
+from jaxmask._backends.passes import Attended, Normaliser
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import forward_tile
 from jaxmask._planning.walk import Walk, column_tile
@@ -42,7 +42,7 @@ class _Scratch(NamedTuple):
 
 def forward(
     query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
-) -> tuple[Output, Normaliser]:
+) -> Attended:
     (batch, q_len, heads, _), kv_heads = query.shape, key.shape[2]
     dim, value_dim = padded_dim(key), padded_dim(value)
     kind = visibility.kind(heads // kv_heads, plain=scoring.is_plain)

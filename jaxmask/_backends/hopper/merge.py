@@ -14,8 +14,7 @@ from jaxmask._backends.hopper.head_packing import HeadPacking
 from jaxmask._backends.hopper.launch import launch_plain
 from jaxmask._backends.hopper.scorer import LOWEST, Scorer
 from jaxmask._backends.hopper.softmax import weight_of_peak
-from jaxmask._backends.interface import Output
-from jaxmask._backends.passes import Normaliser
+from jaxmask._backends.passes import Attended, Normaliser
 from jaxmask._scores.scoring import Scoring
 
 THREADS = 128  # A block spreads one query's output over its threads, so its dim must be a multiple.
@@ -29,7 +28,7 @@ def merge(
     packing: HeadPacking,
     kv_len: int,
     dtype: DTypeLike,
-) -> tuple[Output, Normaliser]:
+) -> Attended:
     batch, kv_heads, parts, _, dim = outs.shape
     queries, shrink = (
         (batch, packing.q_len, kv_heads * packing.group),

@@ -89,9 +89,11 @@ class Scorer:
         return (lambda weights: weights) if dropout is None else dropout.apply
 
     def _arguments(self, products: Array, tile: Tile) -> tuple[Array, ...]:
-        assert self._scoring.change is not None
-        operands = map(tile.pairs, self._scoring.change.operands)
-        return products * self.scale, *tile.indices(), *operands
+        change, in_sequence = self._scoring.change, tile
+        assert change is not None
+        if change.origin is not None:
+            in_sequence = tile.moved(change.origin[0][0], change.origin[1][0])
+        return products * self.scale, *in_sequence.indices(), *map(tile.pairs, change.operands)
 
     def _of_pair(self, scaled: Array, *rest: Array) -> Array:
         assert self._scoring.change is not None

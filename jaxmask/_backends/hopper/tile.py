@@ -83,6 +83,12 @@ class Tile(NamedTuple):
         column = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.width), 1, layout=MATRIX)
         return column & _THREAD_BITS, column & ~_THREAD_BITS
 
+    def moved(self, queries: Array, keys: Array) -> "Tile":
+        down, across = (keys, queries) if self.by_key else (queries * self.rows_per_query, keys)
+        return self._replace(
+            first_row=self.first_row + down, first_column=self.first_column + across
+        )
+
     def indices(self) -> tuple[Int32[Array, "rows columns"], Int32[Array, "rows columns"]]:
         """The query's and the key's index of each pair."""
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.width), 0, layout=MATRIX)

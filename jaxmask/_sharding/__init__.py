@@ -1,0 +1,1 @@
+"""Runs a backend's passes on the shards of a mesh."""

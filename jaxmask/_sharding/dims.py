@@ -1,0 +1,101 @@
+"""Names the dims of every array that a pass takes or gives, so that all can be split alike."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import jax
+from jaxtyping import Array
+
+from jaxmask._backends.passes import Normaliser, Upstream
+from jaxmask._masks.terms import Term
+from jaxmask._planning.plan import Visibility
+from jaxmask._scores.scoring import Scoring
+
+# An array of pairs is split by its queries alone. Its other dim is "all_keys".
+Name: TypeAlias = Literal["batch", "heads", "kv_heads", "queries", "keys", "all_keys"]
+
+
+@dataclass(frozen=True)
+class Dims:
+    """A leaf of the trees below. None is a dim that is never split."""
+
+    names: tuple[Name | None, ...]
+
+    @classmethod
+    def of(cls, x: Array, *leading: Name | None) -> "Dims":
+        names = leading + (None,) * (x.ndim - len(leading))
+        return cls(tuple(None if n == 1 else name for n, name in zip(x.shape, names, strict=True)))
+
+
+def of_arguments(query: Array, *rest: Any) -> tuple[Any, ...]:
+    named: list[Any] = [_of_query(query)]
+    for x in rest:
+        match x:
+            case Visibility():
+                named.append(_of_visibility(x))
+            case Scoring():
+                named.append(_of_scoring(x))
+            case Upstream():
+                named.append(_of_upstream(x, named[-1]))
+            case _:
+                named.append(Dims.of(x, "batch", "keys", "kv_heads"))
+    return tuple(named)
+
+
+def of_forward(query: Array, *_: Any) -> tuple[Dims, Normaliser]:
+    out: Any = _of_query(query)
+    per_query: Any = Dims(out.names[:3])
+    return out, Normaliser(per_query, per_query)
+
+
+def of_backward(*arguments: Any) -> tuple[Any, ...]:
+    named = of_arguments(*arguments)
+    return *named[:3], named[-1].wanted
+
+
+def of_scores(query: Array, *_: Any) -> Dims:
+    batch, queries, heads = _of_query(query).names[:3]
+    return Dims((batch, heads, queries, None))
+
+
+def _of_query(x: Array) -> Dims:
+    return Dims.of(x, "batch", "queries", "heads")
+
+
+def _by_head(x: Array, *rest: Name | None) -> Any:
+    return Dims.of(x, "batch", "heads", *rest)
+
+
+def _of_pairs(x: Array) -> Any:
+    return _by_head(x, "queries", "keys" if x.shape[2] == 1 else "all_keys")
+
+
+def _of_visibility(visibility: Visibility) -> Visibility:
+    def of_term(term: Term, rows: Name, columns: Name, bits: Name | None) -> Term:
+        return term.map(
+            rows=lambda x: _by_head(x, rows),
+            columns=lambda x: _by_head(x, columns),
+            bits=lambda x: _by_head(x, None, bits),
+        )
+
+    # Walks, and bits by key, are made anew if the tokens are split.
+    return replace(
+        visibility,
+        by_query=of_term(visibility.by_query, "queries", "keys", bits="queries"),
+        by_key=of_term(visibility.by_key, "keys", "queries", bits=None),
+        walks=jax.tree.map(_by_head, visibility.walks),
+    )
+
+
+def _of_scoring(scoring: Scoring) -> Scoring:
+    named = replace(scoring.map_pairs(_of_pairs), sinks=jax.tree.map(_by_head, scoring.sinks))
+    return jax.tree.map(lambda x: x if isinstance(x, Dims) else Dims.of(x, "batch"), named)
+
+
+def _of_upstream(upstream: Upstream, named: Scoring) -> Upstream:
+    of_arrays: Any = named.change.arrays if named.change else ()
+    wanted = tuple(
+        None if x is None else Dims.of(x, "batch", *dims.names[1:])  # `vmap` may have widened it.
+        for x, dims in zip(upstream.wanted, of_arrays, strict=True)
+    )
+    return jax.tree.map(_of_query, upstream._replace(wanted=()))._replace(wanted=wanted)

@@ -1,0 +1,165 @@
+"""With the tokens sharded, keys travel around a ring, and results are those of one device."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmask as jm
+from benchmarks.traffic import traffic
+from tests import data, rules, score_changes
+from tests.checks import Backend
+from tests.fuzz import cases, trial
+from tests.sharding.meshes import KINDS, compiled, make_mesh, needs_devices, placed, put
+
+pytestmark = needs_devices
+slow = pytest.mark.slow
+
+T, TOKENS = 200, (None, "tokens")  # Shards of 50 or 25 tokens cut words of bits apart.
+IDS, REAL = data.documents(30, 95, 60, 15), data.holes(2, T)
+judge = Backend(None, np.float32, lambda *_: None)
+
+
+def inputs(*lengths):
+    return judge.inputs(*lengths or [T], batch=(2,), heads=4, kv_heads=2, dim=16, d_lse=True)
+
+
+def check(mesh, x, rule, spec=TOKENS, kv_spec=None, **options):
+    """Gives the program."""
+    program, arguments = compiled(placed(mesh, x, spec, kv_spec), rule.mask(), **options)
+    got = program(*arguments)
+    judge.assert_accurate(jax.device_get(got), rule, x, **options)
+    assert got.out.sharding.is_equivalent_to(NamedSharding(mesh, P(*spec)), 4)
+    return program
+
+
+def _striped(b, h, p, r):
+    return (p - r + b) % (h + 2) == 0
+
+
+RULES = {
+    "none": rules.EVERYTHING,
+    "causal": rules.causal(),
+    "window": rules.sliding_window(27),
+    "two-sided": rules.window(60, 1),
+    "traced-window": rules.sliding_window(np.array([3, 120])),
+    "chunks": rules.chunked(70) & rules.causal(),
+    "prefix": rules.causal() | rules.prefix(np.array([0, 110])),
+    "first-keys": rules.sliding_window(20) | rules.prefix(4),
+    "documents": rules.causal() & rules.segments(IDS, pad_id=3),
+    "padding": rules.padding(REAL, q_lengths=np.array([200, 77])),
+    "positions": rules.sliding_window(40).with_positions(*[data.integers(T + 9, 2, T) - 9] * 2),
+    "array": rules.from_array(data.patches(2, 4, T, T, size=45)),
+    "functions": ~rules.from_fn(_striped) | rules.from_array(data.patches(T, T, size=60)),
+}
+
+
+@slow
+@pytest.mark.parametrize(("kind", "shards"), [(AxisType.Explicit, 4), (AxisType.Auto, 8)])
+@pytest.mark.parametrize("name", RULES)
+def test_every_mask(kind, shards, name):
+    check(make_mesh(kind, tokens=shards), inputs(), RULES[name])
+
+
+@KINDS
+def test_batch_tokens_and_heads_together(kind):
+    mesh = make_mesh(kind, data=2, tokens=2, model=2)
+    check(mesh, inputs(), RULES["documents"], ("data", "tokens", "model"))
+
+
+@slow
+@KINDS
+def test_every_option(kind):
+    mesh, options = make_mesh(kind, tokens=4, model=2), score_changes.every_option(2, 4, T, T)
+    check(mesh, inputs(), RULES["padding"], (None, "tokens", "model"), **options)
+
+
+@slow
+@KINDS
+@pytest.mark.parametrize("order", [("inner", "outer"), ("outer", "inner")])
+def test_tokens_on_two_axes_of_the_mesh(kind, order):
+    check(make_mesh(kind, outer=2, inner=4), inputs(), RULES["two-sided"], (None, order))
+
+
+@slow
+@KINDS
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "spec", "kv_spec"),
+    [(40, 200, TOKENS, TOKENS), (200, 80, TOKENS, ()), (200, 77, TOKENS, ()), (3, 200, (), TOKENS)],
+)
+def test_unequal_lengths_and_whole_operands(kind, q_len, kv_len, spec, kv_spec):
+    options = {"sinks": data.normal(4), "bias": data.normal(q_len, kv_len)}
+    x, rule = inputs(q_len, kv_len), rules.sliding_window(60)
+    check(make_mesh(kind, tokens=4), x, rule, spec, kv_spec, **options)
+
+
+@slow
+def test_padding_may_hold_nan():
+    x, rule = inputs(), rules.causal() & rules.padding(REAL, q_valid=REAL)
+    dirty = jax.tree.map(np.copy, x)
+    for array in dirty:
+        array[~REAL] = np.nan
+    program, arguments = compiled(
+        placed(make_mesh(AxisType.Explicit, tokens=4), dirty, TOKENS), rule.mask()
+    )
+    judge.assert_accurate(jax.device_get(program(*arguments)), rule, x)
+
+
+@slow
+@pytest.mark.parametrize("number", range(12))
+def test_random_calls(number):
+    """Sizes that the mesh does not divide stay whole."""
+    case, kind = (
+        cases.draw(7, number, "blockwise", longest=256),
+        (AxisType.Explicit, AxisType.Auto)[number % 2],
+    )
+    mesh, (function, (x, *rest)) = make_mesh(kind, data=2, tokens=2, model=2), trial.program(case)
+
+    def spread(array):
+        batch = ["data", *[None] * len(case.sizes.batch)][: len(case.sizes.batch)]
+        sizes = zip([*batch, "tokens", "model"], np.shape(array), strict=False)
+        return put(mesh, array, *(None if size % 2 else axis for axis, size in sizes))
+
+    on_mesh = jax.tree.map(spread, x)
+    if case.function != "attention":
+        *batch, tokens, heads = (*on_mesh.q.sharding.spec, None, None)[: x.q.ndim - 1]
+        on_mesh = on_mesh._replace(d_out=put(mesh, x.d_out, *batch, heads, tokens))
+    results = jax.device_get(jax.jit(function)(on_mesh, *rest))
+    worst = trial.judge(case, *results)[0]
+    assert worst.ratio <= 1, f"{case}: {worst}"
+
+
+@KINDS
+def test_a_static_window_exchanges_only_with_its_neighbour(kind):
+    mesh, x = make_mesh(kind, tokens=8), inputs()
+    program = check(mesh, x, rules.sliding_window(26) & rules.padding(kv_lengths=190))
+    # Keys and values come at most once for each pass, and their gradients go back.
+    assert set(sent := traffic(program)) == {"collective-permute"}
+    assert 4 <= sent["collective-permute"] / (x.k.nbytes / 8) < 6.5
+
+
+def test_a_hidden_shard_is_not_computed(monkeypatch):
+    from jaxmask._backends import blockwise
+
+    visits, real = [], blockwise.passes("cpu")
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: visits.append(1))
+        return real.forward(*arguments)
+
+    monkeypatch.setattr(blockwise, "passes", lambda _: real._replace(forward=counted))
+    x = placed(make_mesh(AxisType.Explicit, tokens=4), inputs(48), TOKENS)
+    jax.block_until_ready(jm.attention(*x[:3], jm.causal() & jm.segments(data.documents(24, 24))))
+    jax.effects_barrier()
+    assert len(visits) == 2 * 3  # Of sixteen blocks.
+
+
+@KINDS
+@slow
+def test_balanced_tokens_give_the_same_results(kind):
+    mesh, x, rule = make_mesh(kind, tokens=4), inputs(), RULES["documents"]
+    positions, ids = jm.balanced_positions(T, 4), jm.balance(IDS, 4, axis=0)
+    mask = (jm.causal() & jm.segments(ids, pad_id=3)).with_positions(positions, positions)
+    program, arguments = compiled(jm.balance(placed(mesh, x, TOKENS), 4), mask)
+    judge.assert_accurate(jax.device_get(jm.unbalance(program(*arguments), 4)), rule, x)
