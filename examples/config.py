@@ -38,6 +38,33 @@ class TrainingConfig:
 
 
 @dataclass(frozen=True)
+class MeshConfig:
+    """Over how many devices to split the rows of a batch, their tokens and the heads."""
+
+    rows: int = 1
+    tokens: int = 1
+    heads: int = 1
+    balance: bool = False  # Whether to reorder the tokens, so that all shards have equal work.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rows", "tokens", "heads")
+
+    @property
+    def balanced_shards(self) -> int:
+        return self.tokens if self.balance else 1
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig
     training: TrainingConfig
+    mesh: MeshConfig = MeshConfig()
+
+    def __post_init__(self) -> None:
+        for axis, name, size in (
+            ("rows", "training.rows_per_batch", self.training.rows_per_batch),
+            ("tokens", "training.row_length", self.training.row_length),
+            ("heads", "model.heads", self.model.heads),
+        ):
+            shards = getattr(self.mesh, axis)
+            require(size % shards == 0, f"mesh.{axis} must divide {name} ({size}), got {shards}.")

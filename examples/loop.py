@@ -9,10 +9,12 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float32
 from tqdm import tqdm
 
 from examples.config import Config, TrainingConfig
+from examples.mesh import make_mesh, of_batch, of_parameter
 from examples.model import Attention, LanguageModel, next_byte_loss
 from examples.packing import PAD_ID, Rows, batches
 
@@ -30,9 +32,13 @@ class Run(NamedTuple):
 
 def first_state(config: Config) -> State:
     """Random parameters and a fresh optimizer, for either attention."""
+    mesh = make_mesh(config.mesh)
 
     def draw() -> State:
-        parameters = jax.tree.leaves(nnx.state(LanguageModel(config, "jaxmask")))
+        named = jax.tree.leaves_with_path(nnx.state(LanguageModel(config, "jaxmask")))
+        parameters = [
+            lax.with_sharding_constraint(x, of_parameter(mesh, path, x.shape)) for path, x in named
+        ]
         return parameters, _optimizer(config.training).init(parameters)
 
     return jax.jit(draw)()
@@ -41,7 +47,12 @@ def first_state(config: Config) -> State:
 def train(config: Config, rows: Rows, state: State, attention: Attention) -> Run:
     """Trains from `state`, on batches that the config's seed fixes."""
     training = config.training
-    step = make_step(config, attention)
+    # The state must stay as it lies, or the second step would compile again.
+    layout = jax.tree.map(lambda x: x.sharding, state)
+    shardings = layout, of_batch(make_mesh(config.mesh))
+    step = jax.jit(
+        make_step(config, attention), in_shardings=shardings, out_shardings=(layout, None)
+    )
     # A step whose result is dropped, so that the clock starts after compilation.
     jax.block_until_ready(step(state, next(batches(rows, training.rows_per_batch, 0))))
 
@@ -67,9 +78,8 @@ def make_step(config: Config, attention: Attention) -> Step:
 
     def loss_of(parameters: list[Array], batch: Rows) -> Float32[Array, ""]:
         model = nnx.merge(graph, jax.tree.unflatten(structure, parameters))
-        return next_byte_loss(model(batch), batch)
+        return next_byte_loss(model(batch), batch, config.mesh.balanced_shards)
 
-    @jax.jit
     def step(state: State, batch: Rows) -> tuple[State, Float32[Array, ""]]:
         parameters, optimizer_state = state
         loss, gradients = jax.value_and_grad(loss_of)(parameters, batch)

@@ -1,7 +1,7 @@
 """A byte-level transformer whose layers alternate between a window and the whole document."""
 
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ class Block(nnx.Module):
 class LanguageModel(nnx.Module):
     def __init__(self, config: Config, attention: Attention) -> None:
         model, rngs = config.model, nnx.Rngs(config.training.seed)
-        self.window = model.window
+        self.window, self.shards = model.window, config.mesh.balanced_shards
         self.is_dense = attention == "dense"
         self.embed_token = nnx.Embed(_BYTE_VALUES, model.width, rngs=rngs)
         self.embed_position = nnx.Embed(config.training.row_length, model.width, rngs=rngs)
@@ -69,23 +69,33 @@ class LanguageModel(nnx.Module):
         self.head = nnx.Linear(model.width, _BYTE_VALUES, dtype=compute_dtype(), rngs=rngs)
 
     def __call__(self, rows: Rows) -> Float32[Array, "rows T 256"]:
-        """The logits of the byte that follows each token."""
-        T = rows.tokens.shape[-1]
+        """The logits of the byte that follows each token, in the order of `jaxmask.balance`."""
+        T, rows = rows.tokens.shape[-1], _balanced(rows, self.shards)
+        positions = jm.balanced_positions(T, self.shards) if self.shards > 1 else None
         masks = [
-            # A plan does a mask's tile work once, for all the layers that share it.
-            mask.to_array(T, T) if self.is_dense else mask.plan(T, T)
-            for mask in layer_masks(rows.document_ids, self.window)
+            m.with_positions(positions, positions)
+            for m in layer_masks(rows.document_ids, self.window)
         ]
+        # A plan does a mask's tile work once, for all the layers that share it.
+        masks = [mask.to_array(T, T) if self.is_dense else mask.plan(T, T) for mask in masks]
         x = self.embed_token(rows.tokens.astype(jnp.int32)) + self.embed_position(rows.positions)
         for block, mask in zip(self.blocks, itertools.cycle(masks)):
             x = block(x, mask)
         return self.head(self.norm(x)).astype(jnp.float32)
 
 
-def next_byte_loss(logits: Float32[Array, "rows T 256"], rows: Rows) -> Float32[Array, ""]:
+def next_byte_loss(
+    logits: Float32[Array, "rows T 256"], rows: Rows, shards: int = 1
+) -> Float32[Array, ""]:
     """The mean cross-entropy, in nats, over the tokens that have a next one in their document."""
-    ids = rows.document_ids
-    counted = (ids[:, :-1] == ids[:, 1:]) & (ids[:, 1:] != PAD_ID)
-    targets = rows.tokens[:, 1:].astype(jnp.int32)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], targets)
+    tokens, ids = rows.tokens.astype(jnp.int32), rows.document_ids
+    targets, next_ids = (
+        jnp.pad(x[:, 1:], ((0, 0), (0, 1)), constant_values=PAD_ID) for x in (tokens, ids)
+    )
+    targets, counted = _balanced((targets, (ids == next_ids) & (ids != PAD_ID)), shards)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
     return jnp.sum(losses, where=counted) / jnp.maximum(counted.sum(), 1)
+
+
+def _balanced(arrays: Any, shards: int) -> Any:
+    return jm.balance(arrays, shards) if shards > 1 else arrays

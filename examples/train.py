@@ -14,6 +14,7 @@ import jaxmask as jm
 from configs.reader import ConfigError, read
 from examples.config import Config
 from examples.loop import Run, first_state, train
+from examples.mesh import make_mesh
 from examples.model import Attention, compute_dtype, layer_masks
 from examples.packing import PAD_ID, Rows, batches, pack
 from examples.text import TextError, folder_documents, python_documents
@@ -27,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.steps is not None:
             training = dataclasses.replace(config.training, steps=args.steps)
             config = dataclasses.replace(config, training=training)
+        make_mesh(config.mesh)  # Too few devices are an error in the config.
         documents = folder_documents(args.text) if args.text else python_documents()
     except (ConfigError, TextError) as error:
         parser.error(str(error))
