@@ -5,7 +5,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 
 _Tree = TypeVar("_Tree")
 AxisNames: TypeAlias = tuple[str, ...]
@@ -19,6 +21,11 @@ def mesh_of(tree: Any) -> AbstractMesh:
     """The current mesh, or else that of an array in `tree`. It is empty if there is none."""
     meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in _types(tree))]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def no_mesh() -> Any:
+    """A context in which tracing sees none."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
 def axes_of(spec: PartitionSpec, rank: int) -> list[AxisNames]:
@@ -55,6 +62,19 @@ def with_auto_axes(function: Callable[..., _Tree], *args: Any, like: Callable[[]
         return run(arrays)
 
 
+def auto_again(residuals: _Tree) -> _Tree:
+    """A `shard_map` over some axes gives residuals back Explicit where they were made Auto."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes or not mesh.manual_axes:
+        return residuals
+    return jax.tree.map(
+        lambda x: (
+            jax.reshard(x, PartitionSpec()) if jax.typeof(x).sharding.mesh.explicit_axes else x
+        ),
+        residuals,
+    )
+
+
 def varying(tree: _Tree, like: Any = ()) -> _Tree:
     """Inside `shard_map`, types every array as varying wherever one in `tree` or `like` does.
 
@@ -67,3 +87,17 @@ def varying(tree: _Tree, like: Any = ()) -> _Tree:
         return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
     return jax.tree.map(cast, tree) if axes else tree
+
+
+def unvarying(tree: _Tree) -> _Tree:
+    """Hides that arrays vary inside `shard_map`. Kernels cannot carry such types through loops."""
+    return jax.tree.map(
+        lambda x: _unvarying.bind(x) if jax.typeof(x).manual_axis_type.varying else x, tree
+    )
+
+
+_unvarying = Primitive("unvarying")
+_unvarying.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
+mlir.register_lowering(_unvarying, lambda _, x: [x])
+batching.defvectorized(_unvarying)
+ad.defjvp(_unvarying, lambda tangent, _: unvarying(tangent))

@@ -44,8 +44,6 @@ class Step(NamedTuple):
     outputs: tuple[Variable, ...]
 
     def run(self, *args: Any) -> Sequence[Array]:
-        if self.primitive.name == "reshard":  # The compiler knows better, outside Explicit axes.
-            return args
         results = self.primitive.bind(
             *varying(args), **self.primitive.get_bind_params(dict(self.params))
         )
@@ -99,7 +97,7 @@ class Program:
 
 def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
     """The program takes the function's arguments, and then the arrays returned beside it."""
-    variables: dict[Any, Variable] = {}
+    variables: dict[Any, Atom] = {}
     captured = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
 
     def convert(atom: Any) -> Any:
@@ -113,15 +111,14 @@ def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
 
     inputs = all_of([*closed.jaxpr.invars, *captured])
 
-    def unsharded(params: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-        """A program is replayed under other meshes than it was traced under."""
-        return tuple((name, None if name.endswith("sharding") else x) for name, x in params.items())
-
-    steps = tuple(
-        Step(eqn.primitive, unsharded(eqn.params), all_of(eqn.invars), all_of(eqn.outvars))
-        for eqn in closed.jaxpr.eqns
-    )
-    program = Program(inputs, steps, all_of(closed.jaxpr.outvars))
+    steps = []
+    for eqn in closed.jaxpr.eqns:  # A program is replayed under other meshes, so it keeps none.
+        if eqn.primitive.name in ("reshard", "pvary"):
+            variables.update(zip(eqn.outvars, all_of(eqn.invars), strict=True))
+            continue
+        params = tuple((n, None if n.endswith("sharding") else x) for n, x in eqn.params.items())
+        steps.append(Step(eqn.primitive, params, all_of(eqn.invars), all_of(eqn.outvars)))
+    program = Program(inputs, tuple(steps), all_of(closed.jaxpr.outvars))
     return program, tuple(jnp.asarray(array) for array in captured.values())
 
 

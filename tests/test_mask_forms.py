@@ -252,6 +252,7 @@ def test_dense_forms_under_strict_promotion(x64):
 def test_attention_under_strict_promotion(backend):
     x = backend.inputs(T, batch=(B,), heads=HEADS)
     options = {"sinks": np.ones(HEADS, np.float32), "softcap": 3.0}
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+    on_own_device = jax.default_device(None)
+    with on_own_device, jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         got = backend.run(x, mixed(jm), **options)
     backend.assert_accurate(got, mixed(rules), x, **options)

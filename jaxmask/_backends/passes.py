@@ -22,7 +22,7 @@ from jaxmask._backends.interface import (
     Scores,
     Value,
 )
-from jaxmask._mesh import varying
+from jaxmask._mesh import auto_again, unvarying, varying
 from jaxmask._planning.plan import Visibility
 from jaxmask._promotion import default_promotion
 from jaxmask._scores.scoring import Scoring
@@ -108,7 +108,7 @@ def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQue
 
 @default_promotion()
 def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> Any:
-    args, out, normaliser, wanted = residuals
+    args, out, normaliser, wanted = auto_again(residuals)
     d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents)
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, normaliser.rest.dtype), wanted)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
@@ -169,8 +169,11 @@ def vmap_as_batch(passes: Passes, folded: Passes | None = None) -> Passes:
 
 
 def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Callable[..., Any]:
-    # The `jit` keeps the pass's constants, which a mapped `cond` would otherwise map too.
-    mappable = jax.custom_batching.custom_vmap(jax.jit(default_promotion()(run_pass)))
+    @jax.custom_batching.custom_vmap
+    @jax.jit  # It keeps the pass's constants, which a mapped `cond` would otherwise map too.
+    @default_promotion()
+    def mappable(*args: Any) -> Any:
+        return run_pass(*unvarying(args))
 
     @mappable.def_vmap
     def _(size: int, is_mapped: list[Any], *args: Any) -> tuple[Any, Any]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jaxmask._device import default_device
 from jaxmask._masks.base import Mask, Reach, method_repr
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Span, Term, is_regular
-from jaxmask._mesh import mesh_of, with_auto_axes
+from jaxmask._mesh import mesh_of, no_mesh, with_auto_axes
 from jaxmask._planning.tile_shapes import LONG, Kind, TileShape, shapes_for
 from jaxmask._planning.walk import Walk, make_walk
 from jaxmask._pytree import pytree, static
@@ -109,7 +109,7 @@ def make_plan(mask: Mask, sizes: Sizes) -> Plan:
 
     def specs() -> Visibility:
         (batch, *_, heads), bare = mask._spec(sizes), jax.tree.map(_without_sharding, mask)
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        with no_mesh():
             shapes = jax.eval_shape(plan, bare)
         return jax.tree.map(
             lambda x: PartitionSpec(

@@ -71,7 +71,7 @@ class Change:
     operands: tuple[Shaped[Array, "#batch #heads #T #S"], ...]
     tables: tuple[Shaped[Array, "1 ..."], ...]  # A `vmap` turns the 1 into the batch.
     # The indices of the first query and the first key, if these are shards of longer sequences.
-    origin: tuple[Int32[Array, "1"], Int32[Array, "1"]] | None = None
+    origin: tuple[Int32[Array, "#batch"], Int32[Array, "#batch"]] | None = None
 
     @classmethod
     def of(
@@ -129,9 +129,12 @@ class Change:
         def one_sequence(tables: tuple[Array, ...], *arrays: Array) -> Array:
             return elementwise(functools.partial(one_pair, tables), *arrays)
 
-        if self.origin is not None:
-            i, j = i + self.origin[0], j + self.origin[1]
         indices = i.reshape(1, 1, -1, 1), j.reshape(1, 1, 1, -1)
+        if self.origin is not None:
+            indices = (
+                x + first.reshape(-1, 1, 1, 1)
+                for x, first in zip(indices, self.origin, strict=True)
+            )
         return map_leading(one_sequence, self.tables, visible, scores, *indices, *self.operands)
 
 

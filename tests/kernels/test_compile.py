@@ -136,3 +136,25 @@ def test_eight_gpus_exchange_nothing_but_the_rings_keys(kind, tokens):
         program = jax.jit(gradients).lower(q, kv, kv, ids).compile()
     assert "jaxmask_key_gradients" in program.as_text()
     assert set(traffic(program)) == ({"collective-permute"} if tokens else set())
+
+
+@pytest.mark.parametrize("queries", [1, TOKENS])
+@pytest.mark.parametrize("implementation_name", ["pallas", None])
+def test_inside_a_users_shard_map(queries, implementation_name):
+    mesh = Mesh(np.array(h100s(2)), ("data",), axis_types=(AxisType.Explicit,))
+
+    @jax.shard_map(mesh=mesh, out_specs=jax.P("data"))
+    def attend(x, ids):
+        options = {"score_fn": lambda s, b, h, i, j: s * x[b, 0, h, 0], "sinks": x[0, 0, :, 0]}
+        mask = jm.causal() & jm.segments(ids[:, -queries:], ids)
+        options["implementation"] = implementation_name
+        return jm.attention(x[:, -queries:], x, x, mask, **options)
+
+    sharding = NamedSharding(mesh, jax.P("data"))
+    x = jax.ShapeDtypeStruct((2, TOKENS, 2, 64), "bfloat16", sharding=sharding)
+    ids = jax.ShapeDtypeStruct(IDS.shape, "int32", sharding=sharding)
+    with jax.default_device(mesh.devices[0]):
+        step = jax.jit(lambda x, ids: jax.vjp(lambda x: attend(x, ids), x)[1](x[:, -queries:]))
+        program = step.lower(x, ids).compile()
+    assert "jaxmask_key_gradients" in program.as_text()
+    assert traffic(program) == {}

@@ -229,10 +229,11 @@ def test_functions_that_close_over_sharded_arrays(kind):
     mesh, x, gains = make_mesh(kind, data=2, model=2), inputs(), 1 + data.normal(H) / 4
 
     def run(x, ids, gains):
-        if kind == AxisType.Explicit:
-            with pytest.raises(Exception, match=r"from_fn: fn.*jax\.reshard"):
-                jm.from_fn(lambda b, h, p, r: ids[b, p] == ids[b, r])
-        mask = jm.from_fn(lambda b, h, p, r: whole(ids)[b, p] == whole(ids)[b, r])
+        try:  # Only the newest jax can index an array that is sharded on an Explicit axis.
+            mask = jm.from_fn(lambda b, h, p, r: ids[b, p] == ids[b, r])
+        except Exception as error:
+            assert kind == AxisType.Explicit and "jax.reshard" in error.__notes__[0]
+            mask = jm.from_fn(lambda b, h, p, r: whole(ids)[b, p] == whole(ids)[b, r])
         return jm.attention(*x[:3], mask, score_fn=lambda s, b, h, i, j: s * whole(gains)[h])
 
     def whole(array):

@@ -82,11 +82,18 @@ def test_the_steps_of_a_ring_of_four(backend, monkeypatch, rule, options):
 
 @needs_devices
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
-def test_eight_devices_lower_for_cuda():
+@pytest.mark.parametrize("own_shard_map", [False, True])
+def test_eight_devices_lower_for_cuda(own_shard_map):
     mesh = make_mesh(AxisType.Explicit, data=2, tokens=2, model=2)
     x = placed(mesh, data.inputs(jnp.bfloat16, T, batch=(2,), heads=4, kv_heads=2), SPEC)
-    attend = functools.partial(jm.attention, return_lse=True, implementation="pallas")
-    traced = jax.jit(functools.partial(with_gradients, attend, mask=RULE.mask())).trace(x)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    options = {"return_lse": True, "implementation": "pallas", "score_fn": jm.alibi(4)}
+    attend = functools.partial(jm.attention, mask=RULE.mask(), **options)
+    if own_shard_map:
+        attend = jax.shard_map(
+            attend, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}
+        )
+    with jax.set_mesh(mesh):
+        traced = jax.jit(functools.partial(with_gradients, attend)).trace(x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
     for part in ("jaxmask_forward", "jaxmask_key_gradients", "collective_permute"):
         assert part in text

@@ -32,7 +32,6 @@ from jaxmask._backends.interface import (
     without_padding_tokens,
 )
 from jaxmask._backends.passes import ArrayGradients, Attended, Gradients, Normaliser, Upstream
-from jaxmask._mesh import varying
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import MOST_DECODED_QUERIES
 from jaxmask._planning.walk import Walk
@@ -202,7 +201,7 @@ def _score(fill: float, walk: Walk, scoring: Scoring, _: Any, q: Tiled, k: Tiled
 
     batch, row_tiles, kv_heads, stacked, _ = q.shape
     shape = batch, kv_heads * stacked // rows, row_tiles * rows, k.shape[1] * columns
-    filled = varying(jnp.full(shape, fill, accumulator_dtype(q.dtype)), q)
+    filled = jnp.full(shape, fill, accumulator_dtype(q.dtype))
     first, end = jnp.int32(0), jnp.int32(row_tiles)
     return (), lax.fori_loop(first, end, lambda row, x: visit(walk, row, step, x), filled)
 

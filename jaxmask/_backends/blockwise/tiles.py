@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmask._arrays import accumulator_dtype, pad_axis, pad_pairs, round_up, shared_index
 from jaxmask._masks import bits
 from jaxmask._masks.terms import AllOf
-from jaxmask._mesh import varying
 from jaxmask._planning.plan import Visibility
 from jaxmask._planning.tile_shapes import blockwise_tile
 from jaxmask._planning.walk import Cursor, Walk, column_tile, must_check
@@ -141,7 +140,7 @@ class Tile(NamedTuple):
             return term.visible(self.column * columns, jnp.arange(columns, dtype=jnp.int32))
 
         heads = max(x.shape[1] for x in jax.tree.leaves(self.walk.clauses))
-        everything = varying(jnp.ones((1, heads, rows, columns), bool), self.walk.clauses)
+        everything = jnp.ones((1, heads, rows, columns), bool)
         return lax.cond(must_check(self.ticket), evaluate, lambda: everything)
 
 
@@ -152,7 +151,7 @@ def visit(walk: Walk, row: Array, step: Callable[[Tile, _State], _State], state:
         cursor, state = carry
         return walk.advance((0, 0), row, cursor), step(Tile(walk, row, cursor.ticket), state)
 
-    start = varying(walk.start((0, 0), row)), state
+    start = walk.start((0, 0), row), state
     return lax.fori_loop(0, walk.steps((0, 0), row), body, start)[1]
 
 

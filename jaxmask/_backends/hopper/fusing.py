@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._backends.hopper.fragments import MATRIX, ROWS, matrix_of
+from jaxmask._mesh import no_mesh
 from jaxmask._program import Program, Step, from_jaxpr
 from jaxmask._scores.change import cut
 
@@ -113,8 +114,9 @@ def why_not_fusible(score_fn: Program) -> str | None:
     options = plgpu.CompilerParams(approx_math=True)
     kernel = plgpu.kernel(body, out_type=tile(jnp.float32), compiler_params=options)
     try:
-        traced = jax.jit(kernel).trace(*(tile(x.dtype) for x in per_pair.inputs))
-        traced.lower(lowering_platforms=("cuda",))
+        with no_mesh():
+            traced = jax.jit(kernel).trace(*(tile(x.dtype) for x in per_pair.inputs))
+            traced.lower(lowering_platforms=("cuda",))
     except Exception as error:  # Mosaic GPU has no one type for what it cannot lower.
         cause = str(error).partition("\n")[0] or type(error).__name__
         return f"score_fn cannot be lowered into the kernels ({cause})"

@@ -92,7 +92,7 @@ class Scorer:
         change, in_sequence = self._scoring.change, tile
         assert change is not None
         if change.origin is not None:
-            in_sequence = tile.moved(change.origin[0][0], change.origin[1][0])
+            in_sequence = tile.moved(*(x[shared_index(x, tile.where[:1])] for x in change.origin))
         return products * self.scale, *in_sequence.indices(), *map(tile.pairs, change.operands)
 
     def _of_pair(self, scaled: Array, *rest: Array) -> Array:
