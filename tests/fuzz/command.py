@@ -18,6 +18,7 @@ _cases_run = itertools.count(1)
 
 def main(arguments=None):
     flags = _parser().parse_args(arguments)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
     if flags.interpret:  # The interpreter's threads deadlock in a small pool.
         os.environ.setdefault("PJRT_NPROC", "32")
     draw = functools.partial(

@@ -87,6 +87,7 @@ def test_eight_devices_lower_for_cuda(own_shard_map):
     mesh = make_mesh(AxisType.Explicit, data=2, tokens=2, model=2)
     x = placed(mesh, data.inputs(jnp.bfloat16, T, batch=(2,), heads=4, kv_heads=2), SPEC)
     options = {"return_lse": True, "implementation": "pallas", "score_fn": jm.alibi(4)}
+    options["bias"] = data.normal(T)
     attend = functools.partial(jm.attention, mask=RULE.mask(), **options)
     if own_shard_map:
         attend = jax.shard_map(

@@ -28,7 +28,8 @@ def _integer_power(x: Array, y: int) -> Array:
     return power if y >= 0 else 1 / power
 
 
-_UNCHANGED = {"broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient"}
+# These do nothing to a scalar. Under a mesh, derivatives hold sums over no axis.
+_UNCHANGED = {"broadcast_in_dim", "reshape", "squeeze", "reduce_sum", "copy", "stop_gradient"}
 # Mosaic GPU lacks these, or lacks them for bools.
 _REWRITTEN: dict[str, Callable[..., Array]] = {
     "add_any": lambda x, y: x + y,
