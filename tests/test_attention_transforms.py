@@ -138,3 +138,16 @@ def test_new_ids_lengths_and_sizes_are_traced_once(backend):
         )
         backend.assert_accurate(run(x, rule.mask()), rule, x)
     assert len(traces) == 1
+
+
+def test_arrays_that_are_slices_from_odd_places(backend):
+    """XLA hands a kernel a slice in place if its size is round, even if its start is not."""
+    x, ids = backend.inputs(128, batch=(1,), heads=1, kv_heads=1, dim=64), documents(60, 68)[None]
+    bias = np.linspace(-1, 1, 128, dtype=np.float32)[None]
+
+    def run(longer):
+        x, ids, bias = jax.tree.map(lambda array: array[:, 1:], longer)
+        return with_gradients(backend.attend(jm.segments(ids)), x, bias=bias)
+
+    longer = jax.tree.map(lambda array: np.concatenate([array[:, :1], array], 1), (x, ids, bias))
+    backend.assert_accurate(quick_jit(run)(longer), rules.segments(ids), x, bias=bias)

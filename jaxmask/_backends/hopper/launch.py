@@ -18,6 +18,7 @@ CONSUMERS = 2
 # For each number of consumers, the registers of a thread of the producer and of a consumer. They
 # share what the block starts with; a consumer that asks for more waits forever.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+_ALIGNMENT = 256  # In bytes.
 
 
 def launch(
@@ -29,7 +30,7 @@ def launch(
     consumers: int = CONSUMERS,
 ) -> Callable[..., Any]:
     """Calls `body(*inputs, *outputs, scratch)` on references, in `blocks` thread blocks."""
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body,
         out_type=outputs,
         scratch_types=[scratch],
@@ -42,6 +43,20 @@ def launch(
             approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
     )
+    return lambda *inputs: kernel(*jax.tree.map(_aligned, inputs))
+
+
+def _aligned(x: Any) -> Any:
+    """Mosaic refuses a misaligned buffer, and XLA passes a slice in place wherever it starts.
+
+    A barrier makes XLA copy the slice. Tokens of a whole number of aligned blocks need no copy.
+    """
+    if isinstance(x, jax.Ref):
+        return x
+    is_tokens = x.ndim == 4 and x.dtype.itemsize == 2
+    if is_tokens and x.shape[2] * x.shape[3] * 2 % _ALIGNMENT == 0:
+        return x
+    return lax.optimization_barrier(x)
 
 
 def launch_plain(
