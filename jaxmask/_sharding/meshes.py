@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from jaxmask._backends.passes import Passes, vmap_as_batch
 from jaxmask._mesh import mesh_of
@@ -19,8 +20,11 @@ from jaxmask._sharding.local import Shard
 from jaxmask._sharding.split import Split
 
 Run: TypeAlias = Callable[..., Any]
-# For each pass, the dims of its results and what a device does for it.
-_PASSES = {"forward": dims.of_forward, "backward": dims.of_backward, "score": dims.of_scores}
+_DIMS_OF_RESULTS = {
+    "forward": dims.of_forward,
+    "backward": dims.of_backward,
+    "score": dims.of_scores,
+}
 
 
 def distribute(passes: Passes, query: Any, key: Any) -> Passes:
@@ -58,7 +62,7 @@ def _on_a_device(
 ) -> tuple[Run, Any, Any]:
     """What a device runs, and the `PartitionSpec`s of its arguments and of its results."""
     split = split._replace(keys=()) if name == "score" else split
-    named = dims.of_arguments(*arguments), _PASSES[name](*arguments)
+    named = dims.of_arguments(*arguments), _DIMS_OF_RESULTS[name](*arguments)
     run = functools.partial(getattr(Shard(passes, split, *named), name), *static)
     return run, *jax.tree.map(split.spec, named)
 
@@ -72,7 +76,8 @@ def _mapped(
 
 def _partitioned(passes: Passes, name: str, static: tuple[Any, ...], *arguments: Any) -> Any:
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
-        run, given, giving = _on_a_device(passes, Split.of(*shapes[:2]), name, static, shapes)
+        split = Split.of(*(_along_whole_axes(x, mesh) for x in shapes[:2]))
+        run, given, giving = _on_a_device(passes, split, name, static, shapes)
         manual = AbstractMesh(
             mesh.axis_sizes, mesh.axis_names, (AxisType.Manual,) * len(mesh.shape)
         )
@@ -84,9 +89,26 @@ def _partitioned(passes: Passes, name: str, static: tuple[Any, ...], *arguments:
 
         return mesh, local, *jax.tree.map(lambda spec: NamedSharding(mesh, spec), (giving, given))
 
-    named = dims.of_arguments(*arguments), _PASSES[name](*arguments)
+    named = dims.of_arguments(*arguments), _DIMS_OF_RESULTS[name](*arguments)
     whole = functools.partial(getattr(passes, name), *static)
     return _partitionable(whole, partition, _sharding_rule(*named))(*arguments)
+
+
+def _along_whole_axes(x: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """The compiler may split a dim over part of an axis, on which JAX's own decoding fails."""
+    parts = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
+    places = dict(zip(mesh.axis_names, np.indices(mesh.axis_sizes), strict=True))
+
+    def axes(starts: np.ndarray) -> tuple[str, ...]:
+        for axis, size in mesh.shape.items():
+            digit, rest = np.divmod(starts * size, mesh.size)
+            if size > 1 and (digit.ravel() == places[axis].ravel()).all():
+                return axis, *axes(rest)
+        return ()
+
+    starts = np.array([[part.start or 0 for part in parts[device]] for device in mesh.devices.flat])
+    spec = jax.P(*(axes(of_dim) or None for of_dim in starts.T))
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
 
 
 def _partitionable(
@@ -94,7 +116,7 @@ def _partitionable(
 ) -> Run:
     closed = jax.jit(function)  # It keeps the constants, which `custom_partitioning` cannot.
     wrapped = custom_partitioning(lambda *arguments: closed(*arguments))
-    wrapped.def_partition(partition, sharding_rule=rule)
+    wrapped.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     return wrapped
 
 

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 import jaxmask as jm
 from benchmarks.traffic import traffic
 from tests import data, rules, score_changes
-from tests.checks import Backend
+from tests.checks import Backend, with_gradients
+from tests.compiling import quick_jit
 from tests.fuzz import cases, trial
 from tests.sharding.meshes import KINDS, compiled, make_mesh, needs_devices, placed, put
 
@@ -163,3 +164,19 @@ def test_balanced_tokens_give_the_same_results(kind):
     mask = (jm.causal() & jm.segments(ids, pad_id=3)).with_positions(positions, positions)
     program, arguments = compiled(jm.balance(placed(mesh, x, TOKENS), 4), mask)
     judge.assert_accurate(jax.device_get(jm.unbalance(program(*arguments), 4)), rule, x)
+
+
+def test_dims_that_the_compiler_splits_over_part_of_an_axis():
+    """Two words of bits, and two key heads cut from sharded features, each lie over four shards."""
+    mesh, x = make_mesh(AxisType.Auto, tokens=4, model=2), inputs(64)
+    real = data.holes(2, 64)
+
+    def run(x, features, real):
+        pairs = real[:, None, :, None] & real[:, None, None]
+        x = x._replace(k=features.reshape(x.k.shape))
+        return with_gradients(judge.attend(pairs), x)
+
+    features = put(mesh, x.k.reshape(2, 64, -1), None, None, "tokens")
+    for spec in (TOKENS, (None, None, "tokens")):
+        got = quick_jit(run)(placed(mesh, x, spec, ()), features, put(mesh, real, *TOKENS))
+        judge.assert_accurate(jax.device_get(got), rules.padding(real, q_valid=real), x)
