@@ -27,8 +27,8 @@ def with_rank(values: Array, rank: int) -> Array:
     return values.reshape(((1,) * rank + values.shape)[values.ndim :])
 
 
-def by_group(x: Array, size: int | None) -> Array:
-    """Splits the heads, on axis 1, into groups of `size`, or one group. Shared stays shared."""
+def by_group(x: Array, size: int) -> Array:
+    """Splits the heads, on axis 1, into groups of `size`, or 0 for all. Shared stays shared."""
     size = min(x.shape[1], size or x.shape[1])
     return x.reshape(len(x), x.shape[1] // max(size, 1), size, *x.shape[2:])
 

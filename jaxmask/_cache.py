@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._arrays import is_traced, round_up, with_rank
-from jaxmask._call import as_mask, check_operands, warn_if_misread
+from jaxmask._call import as_mask, warn_if_misread
 from jaxmask._limits import require_operand, require_room
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
@@ -22,6 +22,7 @@ from jaxmask._masks.frame import INT_MAX, Sizes, require_batch
 from jaxmask._masks.padding import padding
 from jaxmask._masks.selection import Selection
 from jaxmask._mesh import mesh_of, specs_of, with_auto_axes
+from jaxmask._operands import check_operands
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 from jaxmask._scene import Positions, Scene, count_real

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
@@ -15,13 +14,14 @@ from jaxmask._arrays import accumulator_dtype, pad_axis
 from jaxmask._backends import passes, reference
 from jaxmask._backends.choice import Choice, Implementation, choose
 from jaxmask._device import device_of
-from jaxmask._limits import require_operand, require_room
+from jaxmask._limits import require_room
 from jaxmask._masks import mistakes
 from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.arguments import flags
 from jaxmask._masks.base import Everything, Mask
 from jaxmask._masks.frame import Sizes
 from jaxmask._mesh import with_auto_axes
+from jaxmask._operands import check_operands, dtype_of
 from jaxmask._planning.plan import Visibility, bind
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
@@ -29,9 +29,6 @@ from jaxmask._scores.options import ScoreOptions, check_options
 from jaxmask._scores.scoring import Scoring
 from jaxmask._sharding.meshes import distribute
 from jaxmask._sharding.split import spec_of_result
-
-_DIMS = {"query": "T, heads, dim", "key": "S, kv_heads, dim", "value": "S, kv_heads, value_dim"}
-
 
 Result = Literal["out", "lse", "pairs"]
 _OTHER_AXES = {"out": (-3, -1), "lse": (-2,), "pairs": (-2, -1)}  # Than the batch and the heads.
@@ -75,7 +72,7 @@ class Call:
         dims = key.shape[-1], last.shape[-1]
         # Without values, only the scale and the cap act inside a kernel.
         function = checked.function if len(operands) == 3 else None
-        choice = choose(implementation, device_of(query), _dtype(query), dims, function)
+        choice = choose(implementation, device_of(query), dtype_of(query), dims, function)
         if any(0 in x.shape for x in operands):
             # Values of no dims still leave an lse to compute, which must not turn quadratic.
             is_dense = 0 in sizes.shape or implementation == "reference"
@@ -96,7 +93,7 @@ class Call:
             what, instead = 'The scores of implementation="reference"', "The others are linear."
         else:
             return
-        nbytes = math.prod(shape) * accumulator_dtype(_dtype(query)).itemsize
+        nbytes = math.prod(shape) * accumulator_dtype(dtype_of(query)).itemsize
         require_room(f"{what}, of shape {shape},", nbytes, instead, device, may_run=may_run)
 
     @default_promotion()
@@ -106,7 +103,7 @@ class Call:
         rest = (pad_axis(x, -2, x.shape[-2] or 1) for x in self.operands[1:])
         rest = (pad_axis(x, -1, x.shape[-1] or 1) for x in rest)
         flat = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in (query, *rest))
-        return Bound(tuple(flat), bind(self.mask, *self.sizes), scoring)
+        return Bound(tuple(flat), bind(self.mask, self.sizes), scoring)
 
     def backend(self, reproducible: bool = False) -> Backend:
         if (chosen := self.choice.passes(reproducible)) is None:
@@ -169,44 +166,3 @@ def _checked_options(query: Any, sizes: Sizes, options: dict[str, Any]) -> Score
             raise
     # JAX cannot trace a `score_fn` that indexes an empty array, and there is no score to change.
     return check_options(query, sizes, **options | {"score_fn": None})
-
-
-def _dtype(x: Any) -> jnp.dtype:
-    return jax.dtypes.canonicalize_dtype(x.dtype)
-
-
-def check_operands(query: Any, key: Any, *value: Any) -> None:
-    for (name, dims), x in zip(_DIMS.items(), (query, key, *value), strict=False):
-        if not (hasattr(x, "shape") and hasattr(x, "dtype")):
-            raise TypeError(f"{name} must be an array, got {type(x).__name__}.")
-        if not isinstance(x.dtype, jnp.dtype) and not isinstance(x, jax.Array):
-            raise TypeError(
-                f"{name} must be a JAX or NumPy array, got {type(x).__name__} of dtype {x.dtype}."
-            )
-        if len(x.shape) < 3:
-            raise ValueError(f"{name} must have shape (*batch, {dims}), got {x.shape}.")
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            raise TypeError(f"{name} must have a float dtype, got {x.dtype}.")
-        if _dtype(x) != _dtype(query):
-            raise TypeError(f"{name} must have the query's dtype {query.dtype}, got {x.dtype}.")
-        require_operand(name, tuple(x.shape))
-
-    *batch, _, heads, dim = query.shape
-    if list(key.shape[:-3]) != batch or key.shape[-1] != dim:
-        expected = ", ".join(map(str, [*batch, "S", "kv_heads", dim]))
-        raise ValueError(
-            f"key must have shape ({expected}) to match query {query.shape}, got {key.shape}."
-        )
-    if value and value[0].shape[:-1] != key.shape[:-1]:
-        expected = ", ".join(map(str, [*key.shape[:-1], "value_dim"]))
-        raise ValueError(
-            f"value must have shape ({expected}) to match key {key.shape}, got {value[0].shape}."
-        )
-    kv_heads = key.shape[-2]
-    if heads % kv_heads if kv_heads else heads:
-        raise ValueError(
-            f"query has {heads} heads and key has {kv_heads}: expected the query's heads to be a "
-            "multiple of the key's."
-        )
-    if dim == 0:
-        raise ValueError(f"query must have a head dim of at least 1, got shape {query.shape}.")

@@ -164,4 +164,4 @@ def _walk_now(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
 
 @functools.partial(jax.jit, static_argnames=("sizes", "shape"))
 def _walk(mask: Mask, sizes: Sizes, shape: TileShape) -> Walk:
-    return bind(mask, *sizes).walk(shape)
+    return bind(mask, sizes).walk(shape)

@@ -115,6 +115,13 @@ def test_a_gpu_without_the_kernels_warns_once_at_the_callers_line(pretend):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_the_warning_points_past_the_packages_own_wrappers(pretend):
+    pretend("gpu", "8.0")
+    with pytest.warns(UserWarning, match="without its Pallas kernels") as caught:
+        jax.eval_shape(lambda *qkv: jm.dot_product_attention(*qkv), *operands())
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 @pytest.mark.parametrize(("platform", "asked"), [("cpu", None), ("gpu", "blockwise")])
 def test_no_warning_on_a_cpu_or_for_a_named_backend(pretend, platform, asked):
     pretend(platform)

@@ -82,7 +82,7 @@ def check_cells(rule, T, S, sequence, head, tile, most):
     grid = survey(mask, request.check(mask, T, S, sequence, head, tile), *most)
 
     sizes = Sizes((BATCH,), HEADS, T, S)
-    walk = quick_jit(lambda mask: bind(mask, *sizes).walk(TileShape(*tile)))(mask)
+    walk = quick_jit(lambda mask: bind(mask, sizes).walk(TileShape(*tile)))(mask)
     kinds = census.tile_kinds(walk, -(-S // tile[1]))
     kinds = np.broadcast_to(kinds, (BATCH, HEADS, *kinds.shape[2:]))[sequence, head]
     assert grid[2:] == tuple((kinds == k).sum() for k in (census.FULL, census.PARTIAL, 0))

@@ -1,6 +1,7 @@
 """Masks and plans as Python objects and as pytrees."""
 
 import functools
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -181,3 +182,8 @@ def test_a_plan_refuses_other_lengths(use):
         ValueError, match=r"planned for 4 queries and 6 keys.* 4 queries and 7 keys"
     ):
         use(jm.causal().plan(4, 6), q, k)
+
+
+def test_a_plan_for_a_gpu_whose_backends_share_a_tile(monkeypatch):
+    monkeypatch.setattr("jaxmask._planning.plan.default_device", lambda: Mock(platform="gpu"))
+    assert repr(jax.eval_shape(lambda: jm.causal().plan(128, 128))) == "causal().plan(128, 128)"

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import warnings
 from typing import Literal, NamedTuple, get_args
 
 import jax
@@ -13,6 +12,7 @@ from jaxmask._backends.passes import Passes, on_cuda_else
 from jaxmask._device import Device, is_hopper
 from jaxmask._planning.tile_shapes import WIDEST_HEAD
 from jaxmask._scores.change import ScoreFunction
+from jaxmask._warnings import warn
 
 Implementation = Literal["pallas", "blockwise", "reference"]
 
@@ -31,6 +31,7 @@ class Choice(NamedTuple):
             return None
         if self.implementation == "blockwise":
             return blockwise.passes(self.platform)
+        assert self.implementation == "pallas"
         from jaxmask._backends import hopper  # Imports Mosaic GPU, which older jax lacks.
 
         kernels = hopper.passes(reproducible)
@@ -85,8 +86,7 @@ def _kernel_obstacle(dtype: jnp.dtype, dim: int, value_dim: int) -> str | None:
 
 @functools.cache
 def _warn_once(reason: str) -> None:
-    warnings.warn(
+    warn(
         f"jaxmask runs without its Pallas kernels, and much slower, because {reason}. "
-        'Pass implementation="blockwise" to silence this.',
-        stacklevel=4,
+        'Pass implementation="blockwise" to silence this.'
     )

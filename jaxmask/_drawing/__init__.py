@@ -1,1 +1,1 @@
-"""Pictures of a mask and its tiles. They build on the planner, and nothing builds on them."""
+"""Pictures of a mask and its tiles. They build on the planner; `explain` shares their colours."""

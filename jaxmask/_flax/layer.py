@@ -1,4 +1,4 @@
-"""All that an attention module does between its projections, without Flax."""
+"""All that an attention module does between its projections, without importing Flax."""
 
 import sys
 from collections.abc import Callable

@@ -18,6 +18,7 @@ from jaxmask._limits import require_tokens
 from jaxmask._masks import mistakes
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Sizes
 from jaxmask._pytree import pytree
+from jaxmask._warnings import warn
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
 
@@ -167,7 +168,7 @@ def flags(name: str, values: Any, *, of_pairs: bool = False) -> Flags:
                 "and for lengths padding(kv_lengths=)."
             )
         if array.size and jnp.issubdtype(array.dtype, jnp.floating) and not (array == 1).any():
-            mistakes.warn(
+            warn(
                 f"{name} holds only 0.0, and so hides everything. If it is an additive mask, pass "
                 "`array == 0`; if not, pass bools."
             )

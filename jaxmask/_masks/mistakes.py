@@ -1,8 +1,5 @@
 """Names the likely cause when a mask is not what was expected, or may be read as another."""
 
-import os
-import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +7,7 @@ import numpy as np
 
 from jaxmask._arrays import is_traced
 from jaxmask._masks.frame import Sizes
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from jaxmask._warnings import warn
 
 
 def is_array_like(value: Any) -> bool:
@@ -65,14 +61,6 @@ def warn_if_misread(array: Any, sizes: Sizes) -> None:
             f"mask has shape {array.shape} and is read as (T, S), but looks like (batch, S) "
             "padding. Pass padding(mask) if it is, or mask[None, None] if not."
         )
-
-
-def warn(message: str) -> None:
-    """Points at the first caller outside the package, so that each such place is told once."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def _looks_padded(rows: np.ndarray) -> bool:

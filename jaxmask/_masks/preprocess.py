@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxmask._arrays import with_rank
-from jaxmask._masks import arguments, mistakes
+from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Flags, Soundness, Values
 from jaxmask._masks.base import CALL, Both, Mask, Positioned, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
@@ -19,6 +19,7 @@ from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term
 from jaxmask._pytree import pytree
+from jaxmask._warnings import warn
 
 
 def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask:
@@ -49,7 +50,7 @@ def _real_tokens(attention_mask: Values) -> Flags:
     array = arguments.as_array("attention_mask", attention_mask)
     if jnp.issubdtype(array.dtype, jnp.integer):
         if isinstance(array, np.ndarray) and array.size and array.max() <= 0 > array.min():
-            mistakes.warn(
+            warn(
                 f"attention_mask holds {array.min()} and nothing above 0, but 0 is read as "
                 "padding. If it is an additive mask, pass `array == 0`."
             )

@@ -83,11 +83,8 @@ class Plan(Mask):
         return method_repr(self._mask, "plan", self._visibility.q_len, self._visibility.kv_len)
 
 
-def bind(
-    mask: Mask, batch_shape: tuple[int, ...], heads: int, q_len: int, kv_len: int
-) -> Visibility:
+def bind(mask: Mask, sizes: Sizes) -> Visibility:
     """Checks `mask` against a call's sizes and translates it, reusing a plan's work if it can."""
-    sizes = Sizes(batch_shape, heads, q_len, kv_len)
 
     def translate() -> tuple[Term, Term]:
         return mask._term(Frame.of(sizes, by_key=False)), mask._term(Frame.of(sizes, by_key=True))
@@ -97,7 +94,7 @@ def bind(
         needed, ready = jax.eval_shape(translate), (planned.by_query, planned.by_key)
         if [x.shape for x in jax.tree.leaves(needed)] == [x.shape for x in jax.tree.leaves(ready)]:
             return planned
-    return Visibility(*translate(), {}, q_len, kv_len)
+    return Visibility(*translate(), {}, sizes.q_len, sizes.kv_len)
 
 
 def make_plan(mask: Mask, sizes: Sizes) -> Plan:
@@ -128,7 +125,7 @@ def _without_sharding(x: jax.Array) -> jax.ShapeDtypeStruct:
 @functools.partial(jax.jit, static_argnames=("sizes", "platform", "on_a_mesh"))
 def _plan_ahead(mask: Mask, sizes: Sizes, platform: str, on_a_mesh: bool) -> Visibility:
     # The heads are not known yet, so every shape is planned; `jit` drops the unused ones.
-    visibility = bind(mask, *sizes)
+    visibility = bind(mask, sizes)
     kinds = [visibility.kind(n, plain=plain) for n in (1, 2, 3, 4) for plain in (True, False)]
     shapes = shapes_for(platform, sizes.q_len, sizes.kv_len, kinds) if 0 not in sizes.shape else ()
     if on_a_mesh and not visibility.is_same_for_all_heads:

@@ -13,8 +13,8 @@ class TileShape(NamedTuple):
     rows: int
     columns: int
     by_key: bool = False
-    # So many neighbouring heads go together, through every tile that one needs. None is all.
-    heads: int | None = 1
+    # So many neighbouring heads go together, through every tile that one needs. 0 is all.
+    heads: int = 1
 
 
 class Kind(NamedTuple):
@@ -27,6 +27,7 @@ class Kind(NamedTuple):
 
 LONG = 4096
 WIDEST_HEAD = 256
+LONGEST_TILE = 128  # Every side of a backward tile divides this, so one padding serves them all.
 
 
 def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
@@ -76,7 +77,8 @@ MOST_DECODED_QUERIES = 32
 
 def decode_tile(q_len: int, group: int, dim: int, value_dim: int) -> TileShape:
     # About 32 KB of keys and values a step: enough to hide its fixed cost, and little to overread.
-    return TileShape(q_len, 128 if dim + value_dim <= 128 else 64, heads=group)
+    is_narrow = round_up(dim, 16) + round_up(value_dim, 16) <= 128
+    return TileShape(q_len, 128 if is_narrow else 64, heads=group)
 
 
 def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
@@ -87,7 +89,7 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
     def even_share(length: int) -> int:
         return tile_count(length, tile_count(length, most) or 1) or 1
 
-    return TileShape(even_share(q_len), round_up(even_share(kv_len), WORD), heads=None)
+    return TileShape(even_share(q_len), round_up(even_share(kv_len), WORD), heads=0)
 
 
 def shapes_for(platform: str, q_len: int, kv_len: int, kinds: list[Kind]) -> set[TileShape]:

@@ -173,7 +173,7 @@ def _runs_of_span(span: Span, shape: TileShape) -> tuple[Array, Array, Array]:
 
 
 def _kinds(
-    bounders: list[Bounder], row: Array, tiles: Int32[Array, "candidates"], together: int | None
+    bounders: list[Bounder], row: Array, tiles: Int32[Array, "candidates"], together: int
 ) -> Int32[Array, "#batch #heads candidates"]:
     """For each tile the bits of the clauses to check, or -1 if it can be skipped."""
     live, checks = jnp.bool_(True), jnp.int32(0)

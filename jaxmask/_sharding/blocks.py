@@ -70,5 +70,5 @@ def _from_column(term: Term, first: Array, columns: int, lead: int | None) -> Te
 
 
 def may_show_a_pair(visibility: Visibility) -> Bool[Array, ""]:
-    one_tile = TileShape(visibility.q_len, round_up(visibility.kv_len, bits.WORD), heads=None)
+    one_tile = TileShape(visibility.q_len, round_up(visibility.kv_len, bits.WORD), heads=0)
     return visibility.walk(one_tile).step_counts.any()

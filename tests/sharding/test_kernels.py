@@ -87,14 +87,14 @@ def test_eight_devices_lower_for_cuda(own_shard_map):
     mesh = make_mesh(AxisType.Explicit, data=2, tokens=2, model=2)
     x = placed(mesh, data.inputs(jnp.bfloat16, T, batch=(2,), heads=4, kv_heads=2), SPEC)
     options = {"return_lse": True, "implementation": "pallas", "score_fn": jm.alibi(4)}
-    options["bias"] = data.normal(T)
     attend = functools.partial(jm.attention, mask=RULE.mask(), **options)
     if own_shard_map:
         attend = jax.shard_map(
             attend, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}
         )
+    learned = {} if own_shard_map else {"bias": data.normal(T)}
     with jax.set_mesh(mesh):
-        traced = jax.jit(functools.partial(with_gradients, attend)).trace(x)
+        traced = jax.jit(functools.partial(with_gradients, attend, **learned)).trace(x)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     for part in ("jaxmask_forward", "jaxmask_key_gradients", "collective_permute"):
         assert part in text

@@ -10,14 +10,14 @@ from jaxtyping import Array
 from jaxmask._backends.hopper.fragments import ROWS
 from jaxmask._backends.hopper.key_gradients import key_gradients
 from jaxmask._backends.hopper.launch import padded_dim, tileable
-from jaxmask._backends.hopper.per_query import LONGEST_TILE, per_query
+from jaxmask._backends.hopper.per_query import per_query
 from jaxmask._backends.hopper.query_gradients import query_gradients
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients
 from jaxmask._backends.hopper.wide_key_gradients import wide_key_gradients
 from jaxmask._backends.interface import Key, Query, Value, without_padding, without_padding_tokens
 from jaxmask._backends.passes import Gradients, Upstream
 from jaxmask._planning.plan import Visibility
-from jaxmask._planning.tile_shapes import backward_tile, query_gradient_tile
+from jaxmask._planning.tile_shapes import LONGEST_TILE, backward_tile, query_gradient_tile
 from jaxmask._scores.scoring import Scoring
 
 

@@ -25,9 +25,9 @@ from jaxmask._backends.hopper.launch import launch_plain
 from jaxmask._backends.hopper.scorer import FAR, LOG2_E, LOWEST, Scorer
 from jaxmask._backends.hopper.tile import Tile
 from jaxmask._backends.passes import Upstream
+from jaxmask._planning.tile_shapes import LONGEST_TILE
 from jaxmask._scores.scoring import Scoring
 
-LONGEST_TILE = 128
 # A weight is `exp2((score - shift) * to_level - level)`. The shift is the peak if a tile has one
 # that is `FAR`. Otherwise it is left out, and stored as infinite.
 LEVEL, MINUS_DELTA, SHIFT = FIELDS = range(3)
