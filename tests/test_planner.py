@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmask._masks import terms
+from jaxmask._masks.frame import Sizes
 from jaxmask._planning import plan
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import MAX_RUNS, column_tile, must_check
@@ -28,7 +29,7 @@ both_ways = pytest.mark.parametrize("by_key", [False, True], ids=["by_query", "b
 @functools.partial(quick_jit, static_argnums=(1, 2, 3, 4, 5))
 def plan_and_follow(mask, batch, heads, T, S, shape):
     """The walk, each row tile's tickets in its cursor's order, and how many of them count."""
-    walk = plan.bind(mask, (batch,), heads, T, S).walk(shape)
+    walk = plan.bind(mask, Sizes((batch,), heads, T, S)).walk(shape)
     most_steps = math.ceil((T if shape.by_key else S) / shape.columns)
 
     def follow(sequence, head, row):
@@ -246,7 +247,7 @@ def test_unions_of_spans_that_reach_an_end_are_exact_both_ways(lengths):
     unions = [a | b for a, b in itertools.combinations(anchored, 2)]
 
     def both_ways(mask):
-        seen = plan.bind(mask, (2,), 1, T, S)
+        seen = plan.bind(mask, Sizes((2,), 1, T, S))
         return terms.dense(seen.by_query, T, S), terms.dense(seen.by_key, S, T).mT
 
     got = quick_jit(lambda masks: [*map(both_ways, masks)])([rule.mask() for rule in unions])
