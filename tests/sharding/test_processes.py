@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif("config.option.devices", reason="runs without --devices")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("config.option.devices", reason="runs without --devices"),
+]
 
 
 def start(*arguments):
@@ -34,7 +37,6 @@ def test_eight_simulated_devices(monkeypatch):
     assert " passed" in text
 
 
-@pytest.mark.slow
 def test_two_hosts():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
