@@ -30,7 +30,7 @@ OPTIONS = "scale", "softcap", "score_fn", "reproducible", "implementation"
 OWN, FUSED = "this module is its own", "the products are fused with the softmax"
 
 
-class Attended(NamedTuple):
+class LayerResult(NamedTuple):
     out: Float[Array, "*batch T heads dim"]
     cache: KVCache | None
     weights: Float[Array, "*batch heads T S"] | None
@@ -92,7 +92,7 @@ def attend(
     rotary: Rotary | None = None,
     input_positions: Any = None,
     with_weights: bool = False,
-) -> Attended:
+) -> LayerResult:
     """Attention over projected queries, keys and values, through `cache` if there is one."""
     query, key, value = operands
     tokens = query.shape[:-2]
@@ -107,18 +107,18 @@ def attend(
         positions = count_real(real.values, jnp.zeros(tokens[:-1], jnp.int32))
     query, key = rotated(query, key, rotary, input_positions, positions)
 
-    def compute(query: Array, scene: Scene, cache: KVCache | None, *padding: Any) -> Attended:
+    def compute(query: Array, scene: Scene, cache: KVCache | None, *padding: Any) -> LayerResult:
         valid, positions, failed = padding
         if cache is not None:
             scene, cache = cache._step(query, *scene[:3], valid, scene.options)
         elif positions is not None:
             scene = scene.positioned(positions, positions, query.shape[-2])._replace(failed=failed)
         weights = _weights(scene, query, cache) if with_weights else None
-        return Attended(scene.attend(query), cache, weights)
+        return LayerResult(scene.attend(query), cache, weights)
 
     def specs() -> Any:
         weights: Any = spec_of_result(query, key, of_pairs=True) if with_weights else None
-        return Attended._make([spec_of_result(query, key), specs_of(cache), weights])
+        return LayerResult._make([spec_of_result(query, key), specs_of(cache), weights])
 
     if positions is None:
         return compute(query, Scene(key, value, mask, options), None, None, None, False)

@@ -15,8 +15,9 @@ from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Bits, Term
-from jaxmask._program import Program, elementwise, trace
+from jaxmask._program import Program, elementwise
 from jaxmask._pytree import pytree, static
+from jaxmask._tracing import trace
 
 
 def from_array(a: Values) -> Mask:

@@ -40,7 +40,7 @@ def segments(q_ids: Values, kv_ids: Values | None = None, *, pad_id: Values | No
     return Segments(q_words, kv_words[0] if kv_words else None, pad_words)
 
 
-Words = tuple[Int32[Array, "..."], ...]
+_Ids = tuple[Int32[Array, "..."], ...]
 
 
 def _fits_int32(ids: Array | np.ndarray) -> bool:
@@ -49,7 +49,7 @@ def _fits_int32(ids: Array | np.ndarray) -> bool:
     return jnp.iinfo(ids.dtype).max <= INT_MAX
 
 
-def _words(ids: Array | np.ndarray, wide: bool) -> Words:
+def _words(ids: Array | np.ndarray, wide: bool) -> _Ids:
     """Ids as int32 words. Wide ones, such as hashes, take two, so that none collide."""
     low = jnp.asarray(ids.astype(np.int32))
     if not wide:
@@ -58,7 +58,7 @@ def _words(ids: Array | np.ndarray, wide: bool) -> Words:
     return low, jnp.asarray(high.astype(np.int32))
 
 
-def _scalar(words: Words) -> int | Array:
+def _scalar(words: _Ids) -> int | Array:
     """The id that `_words` took apart, if its value is known."""
     if is_traced(words) or not all(isinstance(x, Array) and x.ndim == 0 for x in words):
         return words[0]
@@ -68,9 +68,9 @@ def _scalar(words: Words) -> int | Array:
 
 @pytree
 class Segments(Mask):
-    q_ids: Words
-    kv_ids: Words | None
-    pad_id: Words | None
+    q_ids: _Ids
+    kv_ids: _Ids | None
+    pad_id: _Ids | None
 
     def _term(self, frame: Frame) -> Term:
         rows, columns = self._ids(frame, frame.rows), self._ids(frame, frame.columns)
@@ -82,7 +82,7 @@ class Segments(Mask):
             terms.append(frame.only(frame.rows, real, padding=True))
         return all_of(terms)
 
-    def _ids(self, frame: Frame, tokens: Tokens) -> Words:
+    def _ids(self, frame: Frame, tokens: Tokens) -> _Ids:
         if tokens is frame.queries:
             name, words = "q_ids", self.q_ids
         elif self.kv_ids is None:

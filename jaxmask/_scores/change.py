@@ -23,7 +23,7 @@ _SCORE, _B, _H, _I, _J = range(5)
 
 
 # What the function gets as `i` and as `j`. None is a token's index.
-Positions: TypeAlias = tuple[Int32[Array, "*batch T"] | None, Int32[Array, "*batch S"] | None]
+PositionPair: TypeAlias = tuple[Int32[Array, "*batch T"] | None, Int32[Array, "*batch S"] | None]
 
 
 @pytree
@@ -32,7 +32,7 @@ class ScoreFunction:
 
     program: Program = static()
     captured: tuple[Array, ...]
-    positions: Positions = (None, None)
+    positions: PositionPair = (None, None)
 
     def __call__(self, *scalars: Array) -> Array:
         return self.program(*scalars, *self.captured)[0]

@@ -16,12 +16,12 @@ from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
 from jaxmask._mesh import mesh_of
-from jaxmask._program import trace
 from jaxmask._pytree import pytree, static
 from jaxmask._scores.alibi import Alibi
-from jaxmask._scores.change import Change, Positions, ScoreFunction
+from jaxmask._scores.change import Change, PositionPair, ScoreFunction
 from jaxmask._scores.dropout import Dropout
 from jaxmask._scores.scoring import Scoring
+from jaxmask._tracing import trace
 
 # Devices take smaller float32 numbers for zero.
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
@@ -164,7 +164,7 @@ class ByPosition(NamedTuple):
     """A `score_fn` that gets the tokens' positions in place of their indices."""
 
     score_fn: Any
-    positions: Positions
+    positions: PositionPair
 
 
 def _traced(score_fn: Any, query: Any) -> ScoreFunction:
