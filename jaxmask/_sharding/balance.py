@@ -35,6 +35,7 @@ def balance(arrays: _Tree, shards: int, axis: int = 1) -> _Tree:
 
     It moves data between devices, so it is cheapest on token ids, before they are sharded.
 
+    >>> import numpy as np
     >>> print(balance(np.array([list("abcdefgh")]), 2))
     [['a' 'b' 'g' 'h' 'c' 'd' 'e' 'f']]
     """
