@@ -117,6 +117,7 @@ def test_masks_made_from_a_scans_counter_keep_the_kernels_by_default(x64):
     assert "mosaic_gpu" in lowered.as_text()
 
 
+@pytest.mark.slow
 def test_grad_without_jit(backend):
     x = backend.inputs(TOKENS, batch=(3,))
     backend.assert_accurate(with_gradients(backend.attend(RULE.mask()), x), RULE, x)

@@ -114,6 +114,7 @@ def test_smollm2_answers_as_it_does_in_transformers():
     assert generate(model, prompts, 32, stop_ids) == [case["answer_ids"] for case in cases]
 
 
+@pytest.mark.slow
 def test_a_left_padded_batch_answers_as_each_prompt_does_alone(folder):
     model = loaded(folder).model
     answers = whole_answers(model, PROMPTS)

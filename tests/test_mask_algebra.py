@@ -22,7 +22,7 @@ def assert_same(*arrays):
     np.testing.assert_array_equal(*(np.broadcast_to(x, shape) for x in arrays))
 
 
-@pytest.mark.parametrize("lengths", [(T, S), (S, T)])
+@pytest.mark.parametrize("lengths", [(T, S), pytest.param((S, T), marks=pytest.mark.slow)])
 @settings(max_examples=45)
 @given(data=st.data())
 def test_an_expression_is_visible_where_its_rule_says(lengths, data):

@@ -227,6 +227,7 @@ def test_more_runs_than_a_walk_can_store(runs, by_key):
         np.testing.assert_array_equal(tiles.kinds[0] != census.SKIPPED, tiles.some[0])
 
 
+@pytest.mark.slow
 def test_a_matrix_of_tiles_too_large_to_classify_at_once():
     tokens = 2100
     rule = rules.causal() & rules.segments(np.sort(integers(9, tokens)))
