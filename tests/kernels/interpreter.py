@@ -31,7 +31,7 @@ def _copy_or_add(source, destination, predicate=True, reduction_op=None):
         pl.when(predicate)(lambda: _add(destination, value.reshape(destination.shape)))
 
 
-def _add(destination, value):
+def _add(destination, value, optimized=True):
     destination[...] += value
 
 

@@ -1,5 +1,6 @@
 """What the backward kernels share: a tile's gradient, and the buffers for the operands' ones."""
 
+import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ from jaxmask._backends.hopper.per_query import SHIFT
 from jaxmask._backends.hopper.scorer import SLACK, Scorer
 from jaxmask._backends.hopper.tile import Tile, TileMask
 from jaxmask._planning.tile_shapes import TileShape
+
+# A row's partial sums fill part of a cache line, which newer jax refuses unless told to allow it.
+_ALLOW_UNCOALESCED = (
+    {"optimized": False} if "optimized" in inspect.signature(plgpu.atomic_add).parameters else {}
+)
 
 
 class BackwardInputs(NamedTuple):
@@ -60,7 +66,8 @@ class OperandGradients(NamedTuple):
         if _is_per_row(self.wanted[place], self.shape):
             gradient = lane_sums(gradient)
             columns = pl.ds(consumer * LANES, LANES)
-        plgpu.atomic_add(buffer.at[*shared_index(buffer, tile.where), tile.rows, columns], gradient)
+        own = buffer.at[*shared_index(buffer, tile.where), tile.rows, columns]
+        plgpu.atomic_add(own, gradient, **_ALLOW_UNCOALESCED)
 
     def collect(self) -> dict[int, Array]:
         def to_shape(buffer: Ref, like: Array) -> Array:
