@@ -6,9 +6,11 @@ set. Neighbouring tiles with the same bits form a run, and a walk stores only it
 size is linear in the tokens.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
@@ -73,19 +75,32 @@ class Walk:
         runs = *shared_index(self.run_tickets, where), row_tile
         return Cursor(jnp.int32(0), self.run_tickets[*runs, 0])
 
-    def seek(self, where: Where, row_tile: Array, step: Array) -> Cursor:
-        runs = *shared_index(self.run_tickets, where), row_tile
+    def seek(
+        self, where: Where, row_tile: Array, step: Array, *, may_exit_early: bool = True
+    ) -> Cursor:
+        """A single warp may not exit early, as Pallas has no `while_loop` for it."""
+        runs, last = (*shared_index(self.run_tickets, where), row_tile), self.run_stops.shape[3] - 1
 
         def length(run: Array) -> Array:
             return self.run_stops[*runs, run] - column_tile(self.run_tickets[*runs, run])
 
-        def lies_beyond(carry: tuple[Array, Array]) -> Array:
-            run, left = carry
-            return (run < self.run_stops.shape[3] - 1) & (left > 0) & (left >= length(run))
+        def lies_beyond(place: tuple[Array, Array]) -> Array:
+            run, left = place
+            return (run < last) & (left > 0) & (left >= length(run))
 
-        run, left = lax.while_loop(
-            lies_beyond, lambda c: (c[0] + 1, c[1] - length(c[0])), (jnp.int32(0), step)
-        )
+        def hop(place: tuple[Array, Array]) -> tuple[Array, Array]:
+            return place[0] + 1, place[1] - length(place[0])
+
+        def hop_if_beyond(_: Array, place: tuple[Array, Array]) -> tuple[Array, Array]:
+            return jax.tree.map(
+                functools.partial(lax.select, lies_beyond(place)), hop(place), place
+            )
+
+        place = jnp.int32(0), step
+        if may_exit_early:
+            run, left = lax.while_loop(lies_beyond, hop, place)
+        else:
+            run, left = lax.fori_loop(jnp.int32(0), jnp.minimum(step, last), hop_if_beyond, place)
         return Cursor(run, self.run_tickets[*runs, run] + (left << CLAUSE_BITS))
 
     def advance(self, where: Where, row_tile: Array, cursor: Cursor) -> Cursor:

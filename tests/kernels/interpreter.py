@@ -39,7 +39,7 @@ def _store_accumulator(accumulator, value):
     jax.ref.set(accumulator, ..., value)
 
 
-def _count(counter, mailbox, amount=1, publish=False):
+def _fetch_add(counter, amount, publish=False):
     number = counter[0]
     counter[0] = number + amount
     return number
@@ -70,7 +70,10 @@ def interpreted():
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _only_in_shared_memory("check_read"),
         _only_in_shared_memory("check_write"),
-        mock.patch.object(intrinsics, "fetch_add", _count),
+        mock.patch.object(intrinsics, "draw", lambda counter, mailbox: _fetch_add(counter, 1)),
+        mock.patch.object(intrinsics, "warp_fetch_add", _fetch_add),
+        # Blocks run one after another, so none finds a tile that another is still zeroing.
+        mock.patch.object(intrinsics, "wait_for", lambda counter, least: None),
         mock.patch.object(intrinsics, "any_in_warp", lambda flags: flags.any()),
         # It cannot reshape a reference.
         mock.patch.object(decode, "bundled", lambda tables: (tables, lambda same: same)),

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmask._backends.hopper.fragments import ROWS, Ref
-from jaxmask._pytree import pytree
+from jaxmask._pytree import pytree, static
 
 Step: TypeAlias = Array | int
 
@@ -43,16 +43,14 @@ class Ring:
     buffers: tuple[Ref, ...]  # Each leads with the slots.
     filled: Ref
     freed: Ref
+    slots: int = static()
 
     @classmethod
-    def of(cls, *buffers: Any, readers: int, more_writers: int = 0) -> "Ring":
-        slots = buffers[0].shape[0]
+    def of(cls, *buffers: Any, readers: int, more_writers: int = 0, slots: int = 0) -> "Ring":
+        """Only a ring without buffers needs to be told its `slots`."""
+        slots = slots or buffers[0].shape[0]
         filled = plgpu.Barrier(num_arrivals=len(buffers) + more_writers, num_barriers=slots)
-        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
-
-    @property
-    def slots(self) -> int:
-        return self.buffers[0].shape[0]
+        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots), slots)
 
     def slot(self, step: Step) -> Any:
         return step & (self.slots - 1)  # The number of slots is a power of two.

@@ -1,4 +1,4 @@
-"""What Pallas lacks, in PTX: an atomic add that gives a result, and a vote."""
+"""What Pallas lacks, in PTX: atomic adds that give a result, a wait for one, and a vote."""
 
 from typing import Any
 
@@ -11,28 +11,56 @@ from jaxtyping import Array, Bool, Int32
 from jaxmask._backends.hopper.fragments import PER_ROW, Ref
 
 
-def fetch_add(
-    counter: Ref, mailbox: Ref, amount: int = 1, *, publish: bool = False
-) -> Int32[Array, ""]:
-    """Adds to a counter, and gives a whole warpgroup the value before, by way of shared memory.
+def draw(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:
+    """Adds one to a counter, and gives a warpgroup the value before, by way of shared memory."""
+    ptx = "{ .reg .b32 n; atom.relaxed.gpu.add.u32 n, [$0], 1; st.shared.b32 [$1], n; }"
 
-    With `publish`, the warpgroup's stores reach the copy engines of all blocks before the sum does.
-    """
-    fence = "fence.proxy.async.global; fence.acq_rel.gpu;" if publish else ""
-    fetch = f"atom.relaxed.gpu.add.u32 n, [$0], {amount}; st.shared.b32 [$1], n;"
-
-    def fetch_and_add(_: Any, counter: Any, mailbox: Any) -> None:
-        mgpu.warpgroup_barrier()  # Every warp has read the last number, and made its stores.
+    def fetch_and_add(_: Any, *refs: Any) -> None:
+        mgpu.warpgroup_barrier()  # Every warp has read the last number.
         with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
-            pointers = map(mgpu_utils.memref_ptr, (counter, mailbox))
-            mgpu_utils.inline_ptx(
-                f"{{ .reg .b32 n; {fence} {fetch} }}", *pointers, has_side_effects=True
-            )
+            mgpu_utils.inline_ptx(ptx, *map(mgpu_utils.memref_ptr, refs), has_side_effects=True)
         mgpu.warpgroup_barrier()
 
     inline: Any = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
     inline(fetch_and_add)(counter, mailbox)
     return mailbox[0]
+
+
+def warp_fetch_add(counter: Ref, amount: int, *, publish: bool = False) -> Int32[Array, ""]:
+    """A single warp adds to a counter, and gets the value before.
+
+    With `publish`, its finished copies reach the copy engines of all blocks before the sum does.
+    """
+    fence = "fence.proxy.async.global; fence.acq_rel.gpu;" if publish else ""
+    ptx = (
+        f"{{ .reg .pred p; .reg .b32 n; {fence} mov.u32 n, %laneid; setp.eq.u32 p, n, 0; "
+        f"@p atom.relaxed.gpu.add.u32 n, [$1], {amount}; "
+        "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff; }"
+    )
+
+    def fetch_and_add(_: Any, counter: Any) -> Any:
+        pointer, int32 = mgpu_utils.memref_ptr(counter), counter.type.element_type
+        before = mgpu_utils.inline_ptx(
+            ptx, pointer, result_types=int32, has_side_effects=True, convergent=True
+        )
+        return mgpu.FragmentedArray.splat(before, (), is_signed=True)
+
+    inline: Any = plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=_scalar())
+    return inline(fetch_and_add)(counter)
+
+
+def wait_for(counter: Ref, least: int) -> None:
+    """Spins until a counter reaches `least`. Pallas has no `while_loop` for a single warp."""
+    ptx = (
+        "{ .reg .pred p; .reg .b32 n; again: ld.relaxed.gpu.u32 n, [$0]; "
+        f"setp.lt.u32 p, n, {least}; @p bra again; }}"
+    )
+
+    def spin(_: Any, counter: Any) -> None:
+        mgpu_utils.inline_ptx(ptx, mgpu_utils.memref_ptr(counter), has_side_effects=True)
+
+    inline: Any = plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    inline(spin)(counter)
 
 
 def any_in_warp(flags: Bool[Array, "rows"]) -> Bool[Array, ""]:
@@ -47,6 +75,9 @@ def any_in_warp(flags: Bool[Array, "rows"]) -> Bool[Array, ""]:
         result = mgpu_utils.inline_ptx(ptx, *rows, result_types=x.mlir_dtype, convergent=True)
         return mgpu.FragmentedArray.splat(result, (), is_signed=True)
 
-    scalar = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), plgpu.Layout.WG_SPLAT(()))
-    inline: Any = plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=scalar)
+    inline: Any = plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=_scalar())
     return inline(vote)(jnp.where(flags, jnp.int32(1), jnp.int32(0))) != 0
+
+
+def _scalar() -> Any:
+    return plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), plgpu.Layout.WG_SPLAT(()))

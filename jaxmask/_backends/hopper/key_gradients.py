@@ -32,6 +32,7 @@ from jaxmask._backends.hopper.per_query import LEVEL, MINUS_DELTA
 from jaxmask._backends.hopper.query_stream import QueryRings, QueryStream, Ticket
 from jaxmask._backends.hopper.query_sums import QuerySums
 from jaxmask._backends.hopper.scorer import Scorer
+from jaxmask._backends.hopper.scouts import Scouts
 from jaxmask._backends.hopper.tile import ThreadSpan, TileMask, laid_out, load_span
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients, TileGradient
 from jaxmask._backends.hopper.work_order import WorkOrder
@@ -48,7 +49,7 @@ class _Scratch(NamedTuple):
     d_scores: Ref  # Those of even steps, and of odd ones.
     meeting: Ref
     staging: Ref
-    mailbox: Ref
+    scouts: Scouts
 
 
 def key_gradients(
@@ -80,11 +81,11 @@ def key_gradients(
             specialise(kernel.produce, kernel.consume)
 
     scratch = _Scratch(
-        rings=QueryRings.of(inputs, shape, contributors=CONSUMERS),
+        rings=QueryRings.of(inputs, shape, contributors=CONSUMERS + with_dq),
         d_scores=matrices((2, keys, queries), k.dtype, like=dim),
         meeting=plgpu.Barrier(num_arrivals=CONSUMERS),
         staging=query_sums.staging(CONSUMERS, _DQ_COLUMNS),
-        mailbox=plgpu.SMEM((1,), jnp.int32),
+        scouts=Scouts.scratch(),
     )
     outputs = *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)), sums and sums.tiles
     blocks = order.size if long_walks is None else long_walks.jobs.shape[1]
@@ -119,7 +120,7 @@ class _Kernel(NamedTuple):
         if self.dq is None:
             self.stream.produce()
         else:
-            self.stream.produce(functools.partial(self.dq.prepare, self.scratch.mailbox))
+            self.scratch.scouts.produce(self.stream, self.dq)
 
     def consume(self, consumer: Array) -> None:
         stream, (rings, _, meeting, staging, _) = self.stream, self.scratch

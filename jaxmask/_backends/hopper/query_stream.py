@@ -13,7 +13,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._arrays import Where
 from jaxmask._backends.hopper.buffers import Ring, matrices
 from jaxmask._backends.hopper.fragments import Ref, opaque_zero
 from jaxmask._backends.hopper.launch import CONSUMERS
@@ -75,32 +74,43 @@ class QueryStream(NamedTuple):
         corner = self.item.tile * keys + first_row, column_tile(ticket[0]) * queries
         return Tile((self.item.sequence, ticket[1]), *corner, queries, by_key=True)
 
-    def produce(self, prepare: Callable[[Where, Array], None] = lambda *_: None) -> None:
-        """Calls `prepare(where, column)` for each step, before it lets the next one begin."""
-        (sequence, _, tile), inputs, rings = self.item, self.inputs, self.rings
+    def produce(self, admit: Callable[[Array], None] = lambda _: None) -> None:
+        """Calls `admit(step)` once a step's loads are under way."""
+        sequence, inputs, rings = self.item.sequence, self.inputs, self.rings
         width = self.walk.shape.columns
 
-        def load(head: Array, step: Array, cursor: Cursor) -> Cursor:
-            rows = pl.ds(column_tile(cursor.ticket) * width, width)
-            following = self.walk.advance((sequence, head), tile, cursor)
+        def load(step: Array, ticket: Ticket) -> None:
+            rows, head = pl.ds(column_tile(ticket[0]) * width, width), ticket[1]
             rings.queries.claim(step)
             slot = rings.queries.slot(step)
-            rings.tickets[slot, 0], rings.tickets[slot, 1] = cursor.ticket, head
+            rings.tickets[slot, 0], rings.tickets[slot, 1] = ticket
             per_query = inputs.per_query.at[sequence, head, :, rows]
             tokens = sequence, rows, head
             rings.queries.fill(step, inputs.q.at[tokens], inputs.d_out.at[tokens], per_query)
-            prepare((sequence, head), column_tile(cursor.ticket))
-            return following
-
-        def load_head(head: Array, skipped: Array | None, first_step: Array, end: Array) -> None:
-            row = (sequence, head), tile
-            start = self.walk.start(*row) if skipped is None else self.walk.seek(*row, skipped)
-            lax.fori_loop(first_step, end, functools.partial(load, head), start)
+            admit(step)
 
         rings.own.fill(0, inputs.k.at[self.own_tokens], inputs.v.at[self.own_tokens])
-        steps = self._over_heads(load_head)
+        steps = self.each_step(load)
         rings.queries.claim(steps)  # An empty step, at which the contributors hand over the last.
         rings.queries.skip(steps)
+        admit(steps)
+
+    def each_step(self, body: Callable[[Array, Ticket], None]) -> Array:
+        """Calls `body(step, ticket)` along the walk. Gives the number of steps."""
+
+        def walk_head(head: Array, skipped: Array | None, first_step: Array, end: Array) -> None:
+            row = (self.item.sequence, head), self.item.tile
+
+            def visit(step: Array, cursor: Cursor) -> Cursor:
+                following = self.walk.advance(*row, cursor)
+                body(step, (cursor.ticket, head))
+                return following
+
+            seek = functools.partial(self.walk.seek, *row, may_exit_early=False)
+            start = self.walk.start(*row) if skipped is None else seek(skipped)
+            lax.fori_loop(first_step, end, visit, start)
+
+        return self._over_heads(walk_head)
 
     def _over_heads(self, body: Callable[[Array, Array | None, Array, Array], None]) -> Array:
         """Calls `body(head, skipped, first_step, end)` for each head. Gives the number of steps."""

@@ -44,22 +44,21 @@ class QuerySums(NamedTuple):
     def tiles_per_step(self) -> int:
         return self.tiles.shape[2] // self.states.shape[2]
 
-    def prepare(self, mailbox: Ref, where: Where, column: Array) -> None:
-        """Returns once a step's tiles may be added to. Whoever zeroes them waits for nobody."""
+    def prepare(self, zeros: Ref, where: Where, column: Array) -> None:
+        """A warp returns once a step's tiles may be added to. The first to ask waits for nobody."""
         state = self.states.at[*where, pl.ds(column, 1)]
-        seen = intrinsics.fetch_add(state, mailbox)
+        seen = intrinsics.warp_fetch_add(state, 1)
 
         @pl.when(seen == 0)
         def _() -> None:
             for tile in range(self.tiles_per_step):
                 own = self.tiles.at[*where, column * self.tiles_per_step + tile]
-                own[...] = jnp.zeros(own.shape, jnp.float32)
-            intrinsics.fetch_add(state, mailbox, _ZEROED, publish=True)
+                for run in range(0, own.shape[0], len(zeros)):
+                    plgpu.copy_smem_to_gmem(zeros, own.at[pl.ds(run, len(zeros))])
+            plgpu.wait_smem_to_gmem(0)
+            intrinsics.warp_fetch_add(state, _ZEROED, publish=True)
 
-        def is_being_zeroed(state: Array) -> Array:
-            return (state > 0) & (state < _ZEROED)
-
-        lax.while_loop(is_being_zeroed, lambda _: intrinsics.fetch_add(state, mailbox, 0), seen)
+        pl.when((seen > 0) & (seen < _ZEROED))(lambda: intrinsics.wait_for(state, _ZEROED))
 
     def rounded(self, scale: Float[Array, "#batch"], like: Query) -> Query:
         (batch, tokens, heads, dim), per_step = like.shape, self.tiles_per_step
@@ -83,6 +82,11 @@ class QuerySums(NamedTuple):
         output = jax.ShapeDtypeStruct(like.shape, like.dtype)
         run = launch_plain(body, "jaxmask_round_sums", sizes, output, staged)
         return run(strips, jax.freeze(self.states), scale)
+
+
+def zeros() -> Any:
+    """Room for the zeros of 32 columns, of which any padded head has a whole number."""
+    return plgpu.SMEM((32 // LANES * _RUNS_PER_STRIP, _RUN), jnp.float32)
 
 
 def staging(consumers: int, columns: int) -> Any:

@@ -103,7 +103,7 @@ class Resident(NamedTuple):
             end, heads = first_step + steps, self.order.heads
             stream_keys(self.walk, item, heads, streams, tickets, (first_step, end), start)
             # Dealt out in turn, not drawn, items can take 1.6 times as long.
-            drawn = intrinsics.fetch_add(self.items_drawn, job.at[pl.ds(2, 1)])
+            drawn = intrinsics.draw(self.items_drawn, job.at[pl.ds(2, 1)])
             return self.order.resident_blocks + drawn, keys.slot(end)
 
         lax.while_loop(self._is_item, load_item, (lax.axis_index("block"), jnp.int32(0)))
