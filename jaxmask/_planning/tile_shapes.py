@@ -50,9 +50,16 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     return _side_by_side(consumers, keys, kind)
 
 
-def backward_tile(dim: int) -> TileShape:
+def is_narrow(dim: int, band: tuple[float, float]) -> bool:
+    """Whether so few keys a query make two more products cheaper than summing dQ in memory."""
+    return dim <= 128 and band[1] - band[0] <= 2 * dim
+
+
+def backward_tile(dim: int, narrow: bool = False) -> TileShape:
     if dim > 128:  # dK and dV of 64 keys need the registers of both consumers.
         return TileShape(64, 64, by_key=True)
+    if narrow:  # Each consumer skips the tiles that its 64 keys lie outside of: 15% at 64 dims.
+        return TileShape(128, 64, by_key=True)
     # dK and dV, the scores and their gradient take 192 registers either way.
     return TileShape(128, 64 if dim > 64 else 128, by_key=True)
 
@@ -77,8 +84,8 @@ MOST_DECODED_QUERIES = 32
 
 def decode_tile(q_len: int, group: int, dim: int, value_dim: int) -> TileShape:
     # About 32 KB of keys and values a step: enough to hide its fixed cost, and little to overread.
-    is_narrow = round_up(dim, 16) + round_up(value_dim, 16) <= 128
-    return TileShape(q_len, 128 if is_narrow else 64, heads=group)
+    is_slim = round_up(dim, 16) + round_up(value_dim, 16) <= 128
+    return TileShape(q_len, 128 if is_slim else 64, heads=group)
 
 
 def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:

@@ -2,7 +2,8 @@
 
 The kernel over keys can give every gradient in one pass, but its blocks add into dQ in no fixed
 order. A kernel over queries takes dQ over if that order must not matter, if an operand's gradient
-is a sum along the keys, or if the heads are wide. It repeats two of the five products.
+is a sum along the keys, or if the heads are wide. It repeats two of the five products. On a narrow
+mask those cost less than the passes over memory that it saves.
 """
 
 from jaxtyping import Array
@@ -10,14 +11,20 @@ from jaxtyping import Array
 from jaxmask._backends.hopper.fragments import ROWS
 from jaxmask._backends.hopper.key_gradients import key_gradients
 from jaxmask._backends.hopper.launch import padded_dim, tileable
-from jaxmask._backends.hopper.per_query import per_query
+from jaxmask._backends.hopper.per_query import FieldSources, per_query
 from jaxmask._backends.hopper.query_gradients import query_gradients
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs, OperandGradients
 from jaxmask._backends.hopper.wide_key_gradients import wide_key_gradients
 from jaxmask._backends.interface import Key, Query, Value, without_padding, without_padding_tokens
 from jaxmask._backends.passes import Gradients, Upstream
+from jaxmask._masks.terms import band, real_rows
 from jaxmask._planning.plan import Visibility
-from jaxmask._planning.tile_shapes import LONGEST_TILE, backward_tile, query_gradient_tile
+from jaxmask._planning.tile_shapes import (
+    LONGEST_TILE,
+    backward_tile,
+    is_narrow,
+    query_gradient_tile,
+)
 from jaxmask._scores.scoring import Scoring
 
 
@@ -33,7 +40,11 @@ def backward(
 ) -> Gradients:
     (batch, q_len, heads, _), kv_len = query.shape, key.shape[1]
     dim, value_dim = padded_dim(key), padded_dim(value)
-    by_key = backward_tile(max(dim, value_dim))
+    # Padding would cost passes of its own, and options would be computed twice.
+    is_simple = scoring.is_plain and not _has_padding(visibility)
+    narrow = is_simple and is_narrow(max(dim, value_dim), band(visibility.by_query))
+    by_key = backward_tile(max(dim, value_dim), narrow)
+    is_wide = by_key.rows == ROWS
     wanted = {place: like for place, like in enumerate(upstream.wanted) if like is not None}
     along_keys = {n: x for n, x in wanted.items() if x.shape[2] > 1 and x.shape[3] == 1}
     others = {n: x for n, x in wanted.items() if n not in along_keys}
@@ -41,28 +52,39 @@ def backward(
     def tiled(*operands: Array) -> list[Array]:
         return [tileable(x, LONGEST_TILE, padded_dim(x)) for x in operands]
 
-    q, k, v, d_out, out = tiled(query, key, value, upstream.d_out, upstream.out)
-    fields = per_query(upstream._replace(out=out, d_out=d_out), scoring)
-    inputs = BackwardInputs(q, k, v, d_out, fields)
+    *operands, out = tiled(query, key, value, upstream.d_out, upstream.out)
+    sources = FieldSources.of(upstream._replace(out=out))
+    fields = sources if narrow else per_query(sources, operands[3], scoring)
     # For the kernels that do not clear padding themselves.
     zeroed = without_padding_tokens(query, key, value, visibility)
-    q, k, v, d_out = tiled(*zeroed, without_padding(upstream.d_out, visibility.by_query))
-    cleared = BackwardInputs(q, k, v, d_out, fields)
+    cleared = tiled(*zeroed, without_padding(upstream.d_out, visibility.by_query))
 
-    operands = OperandGradients.of(others, (batch, heads, kv_len, q_len), by_key, reproducible)
-    if by_key.rows == ROWS:
-        dq, dk, dv = None, *wide_key_gradients(cleared, visibility.walk(by_key), scoring, operands)
-    else:
-        with_dq = not (reproducible or along_keys)
-        dq, dk, dv = key_gradients(inputs, visibility, by_key, scoring, operands, with_dq=with_dq)
-    d_operands = operands.collect()
-    if dq is None:
+    dq, d_operands = None, {}
+    if narrow or is_wide or reproducible or along_keys:
         kind = visibility.kind(heads // key.shape[2], scoring.is_plain)
         by_query, together = query_gradient_tile(kind)
-        sizes = batch, heads, q_len, kv_len
-        operands = OperandGradients.of(along_keys, sizes, by_query, reproducible)
-        dq = query_gradients(cleared, visibility.walk(by_query), together, scoring, operands)
-        d_operands |= operands.collect()
+        sums = OperandGradients.of(
+            along_keys, (batch, heads, q_len, kv_len), by_query, reproducible
+        )
+        inputs, walk = BackwardInputs(*cleared, per_query=fields), visibility.walk(by_query)
+        dq, fields = query_gradients(inputs, walk, together, scoring, sums)
+        d_operands = sums.collect()
+
+    sums = OperandGradients.of(others, (batch, heads, kv_len, q_len), by_key, reproducible)
+    inputs = BackwardInputs(*(cleared if is_wide else operands), per_query=fields)
+    if is_wide:
+        dk, dv = wide_key_gradients(inputs, visibility.walk(by_key), scoring, sums)
+    else:
+        summed_dq, dk, dv = key_gradients(
+            inputs, visibility, by_key, scoring, sums, with_dq=dq is None, skips=narrow
+        )
+        dq = summed_dq if dq is None else dq
+    d_operands |= sums.collect()
+    assert dq is not None
 
     dq, dk, dv = (d[*map(slice, x.shape)] for d, x in ((dq, query), (dk, key), (dv, value)))
     return dq, dk, dv, tuple(map(d_operands.get, range(len(upstream.wanted))))
+
+
+def _has_padding(visibility: Visibility) -> bool:
+    return any(real_rows(term) is not None for term in (visibility.by_query, visibility.by_key))

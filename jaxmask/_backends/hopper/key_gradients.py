@@ -46,10 +46,24 @@ _DQ_COLUMNS = 64  # A consumer's part of a step's dQ is 64 queries by this.
 
 class _Scratch(NamedTuple):
     rings: QueryRings
-    d_scores: Ref  # Those of even steps, and of odd ones.
     meeting: Ref
-    staging: Ref
-    scouts: Scouts
+    # The rest is for dQ.
+    d_scores: Ref = None  # Those of even steps, and of odd ones.
+    staging: Ref = None
+    scouts: Any = None
+
+    @classmethod
+    def of(cls, inputs: BackwardInputs, shape: TileShape, with_dq: bool) -> "_Scratch":
+        meeting = plgpu.Barrier(num_arrivals=CONSUMERS)
+        if not with_dq:  # With room for more stages, the consumers may drift apart: 10% faster.
+            return cls(QueryRings.of(inputs, shape, stages=4), meeting)
+        return cls(
+            QueryRings.of(inputs, shape, stages=2, contributors=CONSUMERS + 1),
+            meeting,
+            matrices((2, *shape[:2]), inputs.k.dtype, like=inputs.k.shape[3]),
+            query_sums.staging(CONSUMERS, _DQ_COLUMNS),
+            Scouts.scratch(),
+        )
 
 
 def key_gradients(
@@ -60,9 +74,11 @@ def key_gradients(
     operands: OperandGradients,
     *,
     with_dq: bool,
+    skips: bool,
 ) -> tuple[Array | None, Array, Array]:
+    """With `skips`, which needs no dQ and no padding, a consumer leaves out what its band hides."""
     (q, k, v), walk, (keys, queries) = inputs[:3], visibility.walk(shape), shape[:2]
-    (batch, _, heads, dim), kv_heads = q.shape, k.shape[2]
+    (batch, _, heads, _), kv_heads = q.shape, k.shape[2]
     order = WorkOrder(batch, kv_heads, kv_heads, walk.row_tiles, last_tile_first=False)
     sums = QuerySums.of(q, queries) if with_dq else None
     long_walks = LongWalks.of(order, walk, inputs) if with_dq else None
@@ -77,16 +93,10 @@ def key_gradients(
         def _() -> None:
             stream = QueryStream(order.item(index), inputs, walk, scratch.rings, piece)
             dq = sums and sums._replace(tiles=tiles)
-            kernel = _Kernel(stream, scratch, dq, totals, operands, *refs_before)
+            kernel = _Kernel(stream, scratch, dq, totals, skips, operands, *refs_before)
             specialise(kernel.produce, kernel.consume)
 
-    scratch = _Scratch(
-        rings=QueryRings.of(inputs, shape, contributors=CONSUMERS + with_dq),
-        d_scores=matrices((2, keys, queries), k.dtype, like=dim),
-        meeting=plgpu.Barrier(num_arrivals=CONSUMERS),
-        staging=query_sums.staging(CONSUMERS, _DQ_COLUMNS),
-        scouts=Scouts.scratch(),
-    )
+    scratch = _Scratch.of(inputs, shape, with_dq)
     outputs = *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)), sums and sums.tiles
     blocks = order.size if long_walks is None else long_walks.jobs.shape[1]
     dk, dv, tiles = launch(body, "jaxmask_key_gradients", blocks, outputs, scratch)(
@@ -108,6 +118,7 @@ class _Kernel(NamedTuple):
     scratch: _Scratch
     dq: QuerySums | None
     totals: tuple[Ref, Ref] | None  # Where a piece of a walk adds its dK and dV.
+    skips: bool
     operands: OperandGradients
     query_padding: Padding | None
     key_padding: Padding | None
@@ -123,7 +134,7 @@ class _Kernel(NamedTuple):
             self.scratch.scouts.produce(self.stream, self.dq)
 
     def consume(self, consumer: Array) -> None:
-        stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
+        stream, (rings, meeting, _, staging, _) = self.stream, self.scratch
         rings.queries.release_all()
         scorer, steps = Scorer(self.scoring, stream.item.sequence), stream.steps()
         clear = clearing(self.key_padding, stream.item.where, stream.item.tile, consumer, meeting)
@@ -131,10 +142,11 @@ class _Kernel(NamedTuple):
         clear(*rings.own.wait(0))
 
         def accumulate(dk: Ref, dv: Ref) -> tuple[Ticket, Array, Array]:
-            step = functools.partial(kernel._step, consumer, scorer, dk, dv)
+            step = functools.partial(kernel._step_or_skip, consumer, scorer, dk, dv)
             return lax.fori_loop(0, steps, step, (jnp.int32(-1), jnp.int32(0))), dk[...], dv[...]
 
-        rings.queries.contribute(0)
+        if self.dq is not None:
+            rings.queries.contribute(0)
         totals = (accumulator(x.shape[3]) for x in (self.dk, self.dv))
         last, dk, dv = pl.run_scoped(accumulate, *totals)
         rings.queries.wait(steps)
@@ -151,12 +163,27 @@ class _Kernel(NamedTuple):
             return None
         return load_span(span, item.where, self.stream.own_tokens[1].start + consumer * ROWS)
 
+    def _step_or_skip(
+        self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array, last: Ticket
+    ) -> Ticket:
+        stream, ring = self.stream, self.scratch.rings.queries
+        ring.wait(step)
+        compute = functools.partial(self._step, consumer, scorer, dk, dv, step, last)
+        if self.skips:
+            ticket = stream.ticket(step)
+            is_seen = stream.is_in_band(stream.tile(ticket, consumer * ROWS))
+            lax.cond(is_seen, compute, lambda: ticket)
+        else:
+            ticket = compute()
+        ring.release(step)
+        return ticket
+
     def _step(
         self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array, last: Ticket
     ) -> Ticket:
         """Also computes the `last` step's dQ: so late, neither consumer waits for the other."""
         consumer, ring = consumer + opaque_zero(step), self.scratch.rings.queries
-        q, d_out, per_query = ring.wait(step)
+        q, d_out, per_query = ring.contents(step)
         mine, width = pl.ds(consumer * ROWS, ROWS), q.shape[0]
         weigh = functools.partial(self._weigh, consumer, scorer, step)
         dq = None if self.dq is None else accumulator(_DQ_COLUMNS)
@@ -178,17 +205,17 @@ class _Kernel(NamedTuple):
         plgpu.wgmma(dv, weights.astype(q.dtype), d_out)
         plgpu.wgmma(dk, d_scores, q)
         plgpu.commit_smem()  # Also keeps the copy engine behind the reads of `per_query`.
-        ring.contribute(step + 1)
-        finish_sending()
+        if self.dq is not None:
+            ring.contribute(step + 1)
+            finish_sending()
         plgpu.wgmma_wait(0)
-        ring.release(step)
         return ticket
 
     def _weigh(
         self, consumer: Array, scorer: Scorer, step: Array, products: Ref, dq: Ref | None
     ) -> tuple[Ticket, Array, list[Array]]:
         """Gives a step's ticket, weights and their slopes, and stages the last step's dQ."""
-        stream, (rings, _, meeting, staging, _) = self.stream, self.scratch
+        stream, (rings, meeting, _, staging, _) = self.stream, self.scratch
         (q, d_out, per_query), first_row = rings.queries.contents(step), consumer * ROWS
         ticket = stream.ticket(step)
         tile = stream.tile(ticket, first_row)

@@ -3,7 +3,7 @@
 XLA would take several kernels, and longer.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jaxmask._arrays import pad_axis, round_up
+from jaxmask._arrays import Where, pad_axis, round_up
 from jaxmask._backends.hopper.buffers import matrices
 from jaxmask._backends.hopper.fragments import (
     MATRIX,
@@ -33,45 +33,67 @@ from jaxmask._scores.scoring import Scoring
 LEVEL, MINUS_DELTA, SHIFT = FIELDS = range(3)
 
 
-def per_query(upstream: Upstream, scoring: Scoring) -> Float[Array, "batch heads fields T"]:
-    """`T` is padded to whole tiles. The output and its gradient must be `tileable`."""
-    (batch, q_len, heads), out = upstream.normaliser.peak.shape, upstream.out
-    tokens = round_up(q_len, LONGEST_TILE)
+class FieldSources(NamedTuple):
+    """What the fields are made from, besides the output's gradient."""
 
-    def body(place: Any, operands: Any, by_head: Any, scoring: Scoring, *results: Any) -> None:
-        (sequence, tile, head), (fields, (*buffers, arrived)) = place, results
-        rows, scorer = pl.ds(tile * ROWS, ROWS), Scorer(scoring, sequence)
-        for source, buffer in zip(operands, buffers, strict=True):
-            plgpu.copy_gmem_to_smem(source.at[sequence, rows, head], buffer, arrived)
+    out: Ref
+    normaliser: tuple[Ref, Ref]  # These and the next are `(batch, heads, T)`, in whole tiles.
+    d_lse: Ref | None
+
+    @classmethod
+    def of(cls, upstream: Upstream) -> "FieldSources":
+        """The output must be `tileable`."""
+
+        def by_head(x: Array) -> Array:
+            return pad_axis(x.swapaxes(1, 2), 2, round_up(x.shape[1], LONGEST_TILE))
+
+        return cls(upstream.out, *jax.tree.map(by_head, (upstream.normaliser, upstream.d_lse)))
+
+    @property
+    def fields(self) -> jax.ShapeDtypeStruct:
+        batch, heads, tokens = self.normaliser[0].shape
+        return jax.ShapeDtypeStruct((batch, heads, len(FIELDS), tokens), jnp.float32)
+
+    def begin(self, fields: Ref, scorer: Scorer, where: Where, first_row: Array) -> Array | int:
+        """Writes the level and shift of 64 queries. Their last field is the result less `delta`."""
 
         def load(x: Ref) -> Array:
-            return load_per_row(x.at[sequence, head, rows])
+            return load_per_row(x.at[*where, pl.ds(first_row, ROWS)])
 
-        normaliser, d_lse = by_head
-        peak, rest = map(load, normaliser)
+        peak, rest = map(load, self.normaliser)
         is_empty = rest == -jnp.inf
         peak, rest = (jnp.where(is_empty, 0, x) for x in (peak, rest))
         level, shift = jnp.maximum(peak * scorer.to_level, LOWEST), per_row_of(jnp.inf)
         if scorer.may_be_far:
-            whole = Tile((sequence, head), tile * ROWS, (tile * ROWS) & -LONGEST_TILE, LONGEST_TILE)
-            own = (x.at[sequence, head, whole.columns] for x in normaliser)
-            peaks, rests = map(load_per_column, own)
+            whole = Tile(where, first_row, first_row & -LONGEST_TILE, LONGEST_TILE)
+            peaks, rests = (load_per_column(x.at[*where, whole.columns]) for x in self.normaliser)
             sizes = whole.spread(jnp.where(rests == -jnp.inf, 0, jnp.abs(peaks)), 1)
             is_far = sizes.max(axis=1) * scorer.to_level > FAR
             level, shift = jnp.where(is_far, 0, level), jnp.where(is_far, peak, shift)
-        fields[sequence, head, LEVEL, rows] = level + rest * LOG2_E
-        fields[sequence, head, SHIFT, rows] = shift
+        fields[LEVEL], fields[SHIFT] = level + rest * LOG2_E, shift
+        return 0 if self.d_lse is None else jnp.where(is_empty, 0, load(self.d_lse))
 
-        d_lse = 0 if d_lse is None else jnp.where(is_empty, 0, load(d_lse))
+
+def delta(*out_and_gradient: Ref) -> Float[Array, "rows"]:
+    out, d_out = (plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in out_and_gradient)
+    return jnp.where(out == 0, 0, out * d_out).sum(axis=1)  # As in `Upstream.delta`.
+
+
+def per_query(
+    sources: FieldSources, d_out: Array, scoring: Scoring
+) -> Float[Array, "batch heads fields T"]:
+    def body(place: Any, sources: FieldSources, d_out: Ref, scoring: Scoring, *rest: Any) -> None:
+        (sequence, tile, head), (fields, (*buffers, arrived)) = place, rest
+        rows = pl.ds(tile * ROWS, ROWS)
+        for source, buffer in zip((sources.out, d_out), buffers, strict=True):
+            plgpu.copy_gmem_to_smem(source.at[sequence, rows, head], buffer, arrived)
+        own = fields.at[sequence, head, :, rows]
+        d_lse = sources.begin(own, Scorer(scoring, sequence), (sequence, head), tile * ROWS)
         plgpu.barrier_wait(arrived)
-        out, d_out = (plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in buffers)
-        products = jnp.where(out == 0, 0, out * d_out)  # As in `Upstream.delta`.
-        fields[sequence, head, MINUS_DELTA, rows] = d_lse - products.sum(axis=1)
+        own[MINUS_DELTA] = d_lse - delta(*buffers)
 
-    by_head = jax.tree.map(
-        lambda x: pad_axis(x.swapaxes(1, 2), 2, tokens), (upstream.normaliser, upstream.d_lse)
-    )
-    output = jax.ShapeDtypeStruct((batch, heads, len(FIELDS), tokens), jnp.float32)
-    scratch = *[matrices((ROWS, out.shape[3]), out.dtype)] * 2, plgpu.Barrier(num_arrivals=2)
-    run = launch_plain(body, "jaxmask_per_query", (batch, tokens // ROWS, heads), output, scratch)
-    return run((out, upstream.d_out), by_head, scoring.without_pairs())
+    batch, heads, _, tokens = sources.fields.shape
+    scratch = *[matrices((ROWS, d_out.shape[3]), d_out.dtype)] * 2, plgpu.Barrier(num_arrivals=2)
+    sizes = batch, tokens // ROWS, heads
+    run = launch_plain(body, "jaxmask_per_query", sizes, sources.fields, scratch)
+    return run(sources, d_out, scoring.without_pairs())

@@ -14,16 +14,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._backends.hopper.buffers import Ring, matrices
-from jaxmask._backends.hopper.fragments import Ref, opaque_zero
+from jaxmask._backends.hopper.fragments import ROWS, Ref, opaque_zero
 from jaxmask._backends.hopper.launch import CONSUMERS
 from jaxmask._backends.hopper.per_query import FIELDS
 from jaxmask._backends.hopper.tile import Tile
 from jaxmask._backends.hopper.tile_gradient import BackwardInputs
 from jaxmask._backends.hopper.work_order import Item
+from jaxmask._masks.frame import INT_MAX
+from jaxmask._masks.terms import band
 from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import Cursor, Walk, column_tile, piece_of
-
-_STAGES = 2
 
 Ticket: TypeAlias = tuple[Array, Array]  # With its query head.
 
@@ -34,16 +34,18 @@ class QueryRings(NamedTuple):
     tickets: Ref  # For each slot of `queries`.
 
     @classmethod
-    def of(cls, inputs: BackwardInputs, shape: TileShape, contributors: int = 0) -> "QueryRings":
+    def of(
+        cls, inputs: BackwardInputs, shape: TileShape, stages: int, contributors: int = 0
+    ) -> "QueryRings":
         """A step's readers wait for so many `contributors` besides the producer."""
         (keys, queries), dtype = shape[:2], inputs.q.dtype
         dims = inputs.k.shape[3], inputs.v.shape[3]
-        streamed = [matrices((_STAGES, queries, dim), dtype) for dim in dims]
-        streamed.append(plgpu.SMEM((_STAGES, len(FIELDS), queries), jnp.float32))
+        streamed = [matrices((stages, queries, dim), dtype) for dim in dims]
+        streamed.append(plgpu.SMEM((stages, len(FIELDS), queries), jnp.float32))
         return cls(
             Ring.of(*(matrices((1, keys, dim), dtype) for dim in dims), readers=CONSUMERS),
             Ring.of(*streamed, readers=CONSUMERS, more_writers=contributors),
-            plgpu.SMEM((_STAGES, 2), jnp.int32),
+            plgpu.SMEM((stages, 2), jnp.int32),
         )
 
 
@@ -73,6 +75,12 @@ class QueryStream(NamedTuple):
         keys, queries = self.walk.shape[:2]
         corner = self.item.tile * keys + first_row, column_tile(ticket[0]) * queries
         return Tile((self.item.sequence, ticket[1]), *corner, queries, by_key=True)
+
+    def is_in_band(self, tile: Tile) -> Array:
+        """Whether a consumer's tile meets the mask's static bounds on `query - key`."""
+        low, high = (int(min(max(x, -INT_MAX), INT_MAX)) for x in band(self.walk.clauses[0]))
+        ahead = tile.first_column - tile.first_row
+        return (ahead + tile.width > low) & (ahead - ROWS < high)
 
     def produce(self, admit: Callable[[Array], None] = lambda _: None) -> None:
         """Calls `admit(step)` once a step's loads are under way."""

@@ -32,7 +32,7 @@ class BackwardInputs(NamedTuple):
     k: Ref
     v: Ref
     d_out: Ref
-    per_query: Ref  # `(batch, heads, fields, T)`.
+    per_query: Ref  # `(batch, heads, fields, T)`, or their `FieldSources`.
 
 
 class OperandGradients(NamedTuple):

@@ -50,7 +50,7 @@ def wide_key_gradients(
         specialise(stream.produce, kernel.consume)
 
     scratch = _Scratch(
-        rings=QueryRings.of(inputs, walk.shape),
+        rings=QueryRings.of(inputs, walk.shape, stages=2),
         weights=Ring.of(matrices(tile, v.dtype, like=v.shape[3]), readers=1),
         d_weights=Ring.of(matrices(tile, jnp.float32), readers=1),
     )
