@@ -45,6 +45,10 @@ def _fetch_add(counter, amount, publish=False):
     return number
 
 
+def _column_of_thread(width):
+    return jax.lax.broadcasted_iota("int32", (64, width), 1) & 0b110
+
+
 def _not_interpreted(function):
     return plgpu.force_gpu_interpret_mode(None)(function)
 
@@ -74,6 +78,7 @@ def interpreted():
         mock.patch.object(intrinsics, "warp_fetch_add", _fetch_add),
         # Blocks run one after another, so none finds a tile that another is still zeroing.
         mock.patch.object(intrinsics, "wait_for", lambda counter, least: None),
+        mock.patch.object(intrinsics, "column_of_thread", _column_of_thread),
         mock.patch.object(intrinsics, "any_in_warp", lambda flags: flags.any()),
         # It cannot reshape a reference.
         mock.patch.object(decode, "bundled", lambda tables: (tables, lambda same: same)),

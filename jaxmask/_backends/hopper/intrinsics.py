@@ -1,4 +1,4 @@
-"""What Pallas lacks, in PTX: atomic adds that give a result, a wait for one, and a vote."""
+"""What Pallas lacks, in PTX: atomic adds that give a result, a wait, a vote and a thread's place."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._backends.hopper.fragments import PER_ROW, Ref
+from jaxmask._backends.hopper.fragments import MATRIX, PER_ROW, ROWS, Ref
 
 
 def draw(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:
@@ -77,6 +77,20 @@ def any_in_warp(flags: Bool[Array, "rows"]) -> Bool[Array, ""]:
 
     inline: Any = plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=_scalar())
     return inline(vote)(jnp.where(flags, jnp.int32(1), jnp.int32(0))) != 0
+
+
+def column_of_thread(width: int) -> Int32[Array, "rows columns"]:
+    """Of every 8 columns, the first of the two that a thread holds.
+
+    Taken from an iota, it would not be seen to be the same for both, and cost twice the registers.
+    """
+
+    def read(_: Any) -> Any:
+        thread = mgpu_utils.thread_idx()
+        return mgpu.FragmentedArray.splat(thread, (), is_signed=True)
+
+    inline: Any = plgpu.inline_mgpu(return_type=_scalar())
+    return plgpu.layout_cast(jnp.full((ROWS, width), (inline(read)() & 3) * 2), MATRIX)
 
 
 def _scalar() -> Any:

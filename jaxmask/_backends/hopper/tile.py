@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jaxmask._arrays import Where, pad_pairs, shared_index
+from jaxmask._backends.hopper import intrinsics
 from jaxmask._backends.hopper.fragments import (
     LANES,
     MATRIX,
@@ -81,7 +82,7 @@ class Tile(NamedTuple):
     def split_columns(self) -> tuple[Int32[Array, "rows columns"], Int32[Array, "rows columns"]]:
         """Each column's place in the tile, as the thread's part and a constant part."""
         column = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.width), 1, layout=MATRIX)
-        return column & _THREAD_BITS, column & ~_THREAD_BITS
+        return intrinsics.column_of_thread(self.width), column & ~_THREAD_BITS
 
     def moved(self, queries: Array, keys: Array) -> "Tile":
         down, across = (keys, queries) if self.by_key else (queries * self.rows_per_query, keys)
