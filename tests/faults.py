@@ -85,6 +85,18 @@ FAULTS = {
         "(new.positions + cache.ring) % cache.capacity",
         "test_cache_decoding.py::test_known_values[blockwise-ring]",
     ),
+    "band_skips_a_corner": Fault(
+        "_backends/hopper/query_stream.py",
+        "ahead - ROWS < high",
+        "ahead - ROWS + 1 < high",
+        "test_attention_narrow.py::test_bands_that_end_at_or_just_past_a_tiles_corner[pallas-1-1]",
+    ),
+    "sums_partly_zeroed": Fault(
+        "_backends/hopper/query_sums.py",
+        "range(0, own.shape[0], len(zeros))",
+        "range(0, len(zeros), len(zeros))",
+        "test_attention_tilings.py::test_a_walk_of_more_steps_than_the_scouts_run_ahead[pallas]",
+    ),
     "kernel_edge_off_by_one": Fault(
         "_backends/hopper/tile.py",
         "count_before(last + 1)",
@@ -135,8 +147,8 @@ FAULTS = {
     ),
     "second_backward_kernel_keeps_padding": Fault(
         "_backends/hopper/backward.py",
-        " query_gradients(cleared,",
-        " query_gradients(inputs,",
+        "BackwardInputs(*cleared,",
+        "BackwardInputs(*operands,",
         _GROUPS,
     ),
     "merge_does_not_fade_earlier_parts": Fault(

@@ -46,6 +46,8 @@ def cases():
             & rules.padding(real, q_valid=real),
         ),
         "four-consumers": case(((2,), 1001, 1001, 12, 3, 64, 64), rules.sliding_window(100)),
+        "window": case(((2,), 1001, 1001, 12, 3, 64, 64), rules.sliding_window(300)),
+        "narrow": case(((5,), 1001, 777, 6, 2, 128, 96), rules.window(200, 30)),
         "three-consumers": case(((1,), 201, 333, 3, 1, 40, 24), causal),
         "cut-walks": case(((1,), 1100, 130, 9, 1, 96, 96), rules.window(20, 20) | rules.prefix(4)),
         "every-option": case(

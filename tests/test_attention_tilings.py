@@ -80,6 +80,10 @@ def test_heads_side_by_side_keep_their_own_options(backend, dim):
     backend.check(causal(), x, **every_option(2, 4, 129, 200))
 
 
+def test_a_walk_of_more_steps_than_the_scouts_run_ahead(backend):
+    backend.check(EVERYTHING, backend.inputs(40, heads=11))
+
+
 # A walk is cut if the heads of one tile of keys take over 64 steps together.
 CUT_WALKS = {
     "first_keys": (sliding_window(100) | (causal() & prefix(4)), 600, 600, 16, 2, 128),

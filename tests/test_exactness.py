@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import data, oracle, rules
-from tests.checks import for_the_oracle, not_interpreted
+from tests.checks import for_the_oracle, kernels_only, not_interpreted
 from tests.score_changes import Change
 
 TOKENS = 200
@@ -38,16 +38,19 @@ def with_tied_scores(x, size, dtype):
 
 
 @pytest.mark.parametrize(
-    ("T", "dim", "options"),
+    ("T", "dim", "window", "options"),
     [
-        (TOKENS, 64, {}),
-        (3, 64, {}),
-        pytest.param(TOKENS, 128, {"reproducible": True}, marks=not_interpreted),
-        pytest.param(TOKENS, 160, {"bias": np.zeros(TOKENS, np.float32)}, marks=not_interpreted),
+        (TOKENS, 64, 195, {}),
+        (3, 64, 150, {}),
+        pytest.param(TOKENS, 64, 150, {}, marks=[not_interpreted, kernels_only]),
+        pytest.param(TOKENS, 128, 400, {"reproducible": True}, marks=not_interpreted),
+        pytest.param(
+            TOKENS, 160, 150, {"bias": np.zeros(TOKENS, np.float32)}, marks=not_interpreted
+        ),
     ],
 )
-def test_scores_of_any_size(backend, T, dim, options):
-    rule, ordinary = rules.sliding_window(150), backend.inputs(T, TOKENS, heads=2, dim=dim)
+def test_scores_of_any_size(backend, T, dim, window, options):
+    rule, ordinary = rules.sliding_window(window), backend.inputs(T, TOKENS, heads=2, dim=dim)
     for size in (2.0**4, 2.0**8, 2.0**13, 2.0**17, 2.0**40, 2.0**63):
         x = with_tied_scores(ordinary, size, backend.dtype)
         x.q[:, ::5] = 0  # Ordinary rows among the others.

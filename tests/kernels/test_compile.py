@@ -42,20 +42,29 @@ MAIN_CONFIGURATIONS = {
 }
 
 
-# dQ of the widest heads takes every register, and its kernel spills one word.
-KNOWN_SPILLS = {"causal-256": 4}
-
-
-def assert_fast(assembly, kernels, spilled_bytes=0):
+def assert_fast(assembly, kernels):
     assert len(assembly.spilled_bytes) == kernels, assembly.log
-    assert sum(assembly.spilled_bytes) <= spilled_bytes, assembly.log
+    assert not any(assembly.spilled_bytes), assembly.log
     assert not assembly.serialises_wgmma, assembly.log
 
 
 @pytest.mark.parametrize("name", MAIN_CONFIGURATIONS)
 def test_no_spills_and_no_serialised_products(name):
-    dim, make_mask, options = MAIN_CONFIGURATIONS[name]
+    assert_fast(assemble_training(*MAIN_CONFIGURATIONS[name]), kernels=4)
 
+
+def test_no_spills_at_64_dims_without_shared_key_heads():
+    assert_fast(assemble_training(64, jm.causal, {}, kv_heads=32), kernels=4)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_narrow_mask_needs_three_kernels_and_no_float32_sums(dim):
+    assembly = assemble_training(dim, lambda: jm.sliding_window(100) & jm.segments(IDS), {})
+    assert_fast(assembly, kernels=3)
+    assert assembly.temporary_bytes < 2 * TOKENS * 32 * dim
+
+
+def assemble_training(dim, make_mask, options, kv_heads=8):
     def forward_and_backward(q, k, v, d_out, mask):
         def attend(q, k, v):
             return jm.attention(q, k, v, mask, implementation="pallas", **options)
@@ -63,9 +72,10 @@ def test_no_spills_and_no_serialised_products(name):
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, pull_back(d_out)
 
-    q, kv = (jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (32, 8))
-    assembly = assemble(forward_and_backward, q, kv, kv, q, make_mask())
-    assert_fast(assembly, kernels=4, spilled_bytes=KNOWN_SPILLS.get(name, 0))
+    q, kv = (
+        jax.ShapeDtypeStruct((2, TOKENS, heads, dim), jnp.bfloat16) for heads in (32, kv_heads)
+    )
+    return assemble(forward_and_backward, q, kv, kv, q, make_mask())
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

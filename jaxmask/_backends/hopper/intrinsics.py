@@ -1,4 +1,4 @@
-"""What Pallas lacks, in PTX: atomic adds that give a result, a wait, a vote and a thread's place."""
+"""What Pallas lacks, in PTX: atomic adds with a result, a wait, a vote and a thread's place."""
 
 from typing import Any
 

@@ -54,8 +54,13 @@ class FieldSources(NamedTuple):
         batch, heads, tokens = self.normaliser[0].shape
         return jax.ShapeDtypeStruct((batch, heads, len(FIELDS), tokens), jnp.float32)
 
-    def begin(self, fields: Ref, scorer: Scorer, where: Where, first_row: Array) -> Array | int:
-        """Writes the level and shift of 64 queries. Their last field is the result less `delta`."""
+    def begin(
+        self, fields: Ref, scorer: Scorer, where: Where, first_row: Array, tile: int
+    ) -> Array | int:
+        """Writes the level and shift of 64 queries. Their last field is the result less `delta`.
+
+        The kernels will read them in tiles of at most `tile` queries.
+        """
 
         def load(x: Ref) -> Array:
             return load_per_row(x.at[*where, pl.ds(first_row, ROWS)])
@@ -65,7 +70,7 @@ class FieldSources(NamedTuple):
         peak, rest = (jnp.where(is_empty, 0, x) for x in (peak, rest))
         level, shift = jnp.maximum(peak * scorer.to_level, LOWEST), per_row_of(jnp.inf)
         if scorer.may_be_far:
-            whole = Tile(where, first_row, first_row & -LONGEST_TILE, LONGEST_TILE)
+            whole = Tile(where, first_row, first_row & -tile, tile)
             peaks, rests = (load_per_column(x.at[*where, whole.columns]) for x in self.normaliser)
             sizes = whole.spread(jnp.where(rests == -jnp.inf, 0, jnp.abs(peaks)), 1)
             is_far = sizes.max(axis=1) * scorer.to_level > FAR
@@ -88,7 +93,8 @@ def per_query(
         for source, buffer in zip((sources.out, d_out), buffers, strict=True):
             plgpu.copy_gmem_to_smem(source.at[sequence, rows, head], buffer, arrived)
         own = fields.at[sequence, head, :, rows]
-        d_lse = sources.begin(own, Scorer(scoring, sequence), (sequence, head), tile * ROWS)
+        scorer = Scorer(scoring, sequence)
+        d_lse = sources.begin(own, scorer, (sequence, head), tile * ROWS, LONGEST_TILE)
         plgpu.barrier_wait(arrived)
         own[MINUS_DELTA] = d_lse - delta(*buffers)
 

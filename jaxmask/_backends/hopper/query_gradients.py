@@ -34,7 +34,7 @@ def query_gradients(
 ) -> tuple[Array, Array]:
     """Gives dQ and the `per_query` fields, which it makes if the inputs have only their sources.
 
-    `together` heads go through each tile side by side.
+    Fields made here serve tiles of 64 queries. `together` heads go through a tile side by side.
     """
     (q, k, v, _, per_query), (rows, columns) = inputs, walk.shape[:2]
     consumers, dims = rows // ROWS * together, k.shape[3] + v.shape[3]
@@ -56,7 +56,8 @@ def query_gradients(
     )
 
     def body(inputs: BackwardInputs, walk: Walk, *refs: Any) -> None:
-        block = Resident(order, items_drawn, own(inputs), *inputs[1:3], walk, refs[-1].rings)
+        rings, by_head = refs[-1].rings, inputs.per_query.normaliser if makes_fields else ()
+        block = Resident(order, items_drawn, own(inputs), *inputs[1:3], walk, rings, by_head)
         kernel = _Kernel(block, operands, inputs.per_query, *refs)
         specialise(block.produce, kernel.consume, consumers)
 
@@ -84,8 +85,9 @@ class _Kernel(NamedTuple):
             return self.per_query.at[*share.where, :, share.rows]
         assert self.scratch.fields is not None and self.fields is not None
         made, (_, d_out, out) = self.scratch.fields.at[consumer], self.block.own(consumer, 0)
-        d_lse = self.per_query.begin(made, scorer, share.where, share.first_row)
-        made[MINUS_DELTA] = d_lse - lax.cond(is_loaded, lambda: delta(out, d_out), lambda: per_row_of(0))
+        d_lse = self.per_query.begin(made, scorer, share.where, share.first_row, tile=ROWS)
+        own_delta = lax.cond(is_loaded, lambda: delta(out, d_out), lambda: per_row_of(0))
+        made[MINUS_DELTA] = d_lse - own_delta
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(made, self.fields.at[*share.where, :, share.rows])
         return made

@@ -5,7 +5,6 @@ slot after the last item's, so that the rings keep turning.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,6 +75,7 @@ class Resident(NamedTuple):
     v: Ref
     walk: Walk
     rings: KeyRings
+    by_head: tuple[Ref, ...] = ()  # `(batch, heads, T)`. Consumers load these themselves.
 
     def own(self, consumer: Array, step: Any) -> tuple[Ref, ...]:
         return tuple(x.at[opaque_zero(step), consumer] for x in self.rings.own.buffers)
@@ -85,9 +85,12 @@ class Resident(NamedTuple):
         streams, consumers = ((self.k, keys), (self.v, values)), range(own.buffers[0].shape[1])
 
         def prefetch_own(item: Item) -> None:
-            """Into L2, as their slot is not free yet: 8% on a window of 128."""
-            for source, consumer in itertools.product(self.sources, consumers):
-                plgpu.async_prefetch(source.at[self._share(item, consumer).tokens])
+            """Into L2, as their slot is not free yet: 8 to 20% on a window of 128."""
+            for share in (self._share(item, consumer) for consumer in consumers):
+                for source in self.sources:
+                    plgpu.async_prefetch(source.at[share.tokens])
+                for source in self.by_head:
+                    plgpu.async_prefetch(source.at[*share.where, share.rows])
 
         def load_own(item: Item) -> None:
             for consumer in consumers:

@@ -9,8 +9,9 @@ from jaxtyping import Array
 from jaxmask._device import multiprocessors
 from jaxmask.tiling import Traversal
 
-# More heads at a time leave fewer long items for the end; fewer keep what they share in L2.
-_KV_HEADS_TOGETHER = 4
+# More heads at a time leave fewer long items for the end, and fewer blocks adding to the same dQ.
+# Fewer keep what they share in L2.
+_KV_HEADS_TOGETHER = 8
 
 
 class Item(NamedTuple):
