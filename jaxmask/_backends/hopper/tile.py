@@ -82,7 +82,7 @@ class Tile(NamedTuple):
     def split_columns(self) -> tuple[Int32[Array, "rows columns"], Int32[Array, "rows columns"]]:
         """Each column's place in the tile, as the thread's part and a constant part."""
         column = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.width), 1, layout=MATRIX)
-        return intrinsics.column_of_thread(self.width), column & ~_THREAD_BITS
+        return column & _THREAD_BITS, column & ~_THREAD_BITS
 
     def moved(self, queries: Array, keys: Array) -> "Tile":
         down, across = (keys, queries) if self.by_key else (queries * self.rows_per_query, keys)
@@ -123,7 +123,7 @@ def load_span(span: Any, where: Where, first_row: Array) -> ThreadSpan:
     narrow = Tile(where, first_row, jnp.int32(0), LANES)
 
     def count_before(column: Array) -> Array:
-        ahead = narrow.spread(column, 0) - narrow.split_columns()[0]
+        ahead = narrow.spread(column, 0) - intrinsics.column_of_thread(LANES)
         return 2 * (ahead >> 3) + jnp.minimum(ahead & 7, 2)
 
     first, last = (load_rows(x, where, first_row) for x in (span.first, span.last))
