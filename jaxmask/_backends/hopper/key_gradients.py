@@ -157,9 +157,9 @@ class _Kernel(NamedTuple):
         finish_sending()
 
     def _held_span(self, consumer: Array) -> ThreadSpan | None:
-        """Saves 5% on a narrow window at 64 dims. Elsewhere the registers are worth more."""
-        (span, *others), item = self.stream.walk.clauses, self.stream.item
-        if others or self.dk.shape[3] > 64 or any(x.shape[1] > 1 for x in jax.tree.leaves(span)):
+        """Saves 2 to 5% where many tiles are partial. Options need the four registers more."""
+        span, item = self.stream.walk.clauses[0], self.stream.item
+        if any(x.shape[1] > 1 for x in jax.tree.leaves(span)):  # The block's heads differ.
             return None
         return load_span(span, item.where, self.stream.own_tokens[1].start + consumer * ROWS)
 
