@@ -49,6 +49,15 @@ def test_most_cases_have_both_visible_and_hidden_pairs():
     assert ((shares > 0.03) & (shares < 0.9)).mean() > 0.8
 
 
+def test_a_fair_share_of_the_kernels_cases_keep_to_a_narrow_band():
+    drawn = (cases.draw(0, number, "pallas") for number in range(50))
+    banded = [case for case in drawn if case.is_banded]
+    assert len(banded) >= 4
+    for case in banded:
+        queries, keys = np.nonzero(case.visible)[-2:]
+        assert len(np.unique(keys - queries)) <= 3 * max(64, case.sizes.dim, case.sizes.value_dim)
+
+
 def dense_results(case, visible):
     """What ordinary attention in the case's dtype gives, if it sees these pairs."""
     x, dtype = case.x, case.x.q.dtype

@@ -43,6 +43,7 @@ class Case:
     garbage: float | None = None  # What the tokens hold that are not real.
     q_real: np.ndarray = np.True_
     kv_real: np.ndarray = np.True_
+    is_banded: bool = False  # Drawn for the kernels' narrow path, which 1% of others would take.
 
     @property
     def visible(self):
@@ -51,14 +52,16 @@ class Case:
 
     @property
     def path(self):
-        """The backend, and for the kernels those that the case runs."""
+        """The backend, and for the kernels the kind of call, which decides those that run."""
         if self.function != "attention" or self.implementation != "pallas":
             return f"{self.implementation} {self.function}"
         forward = "decode" if self.sizes.T <= 32 else "forward"
         if max(self.sizes.dim, self.sizes.value_dim) > 128:
-            return f"pallas {forward}, wide backward"
+            return f"pallas {forward}, wide heads"
+        if self.is_banded:
+            return f"pallas {forward}, narrow band"
         has_two = "reproducible" in self.options or "score_fn" in self.options
-        return f"pallas {forward}, {'one or two' if has_two else 'one'}-kernel backward"
+        return f"pallas {forward}, {'reproducible or score_fn' if has_two else 'other'}"
 
     def __str__(self):
         mask = f"({self.rule}).{self.form}(T, S)" if self.form else self.rule
@@ -84,6 +87,8 @@ def draw(seed, number, implementation=None, longest=700):
     dtype = half if is_half or implementation == "pallas" else np.float32
 
     sizes = _sizes(rng, longest)
+    if implementation == "pallas" and max(sizes.dim, sizes.value_dim) <= 128 and rng.random() < 0.2:
+        return _banded(rng, sizes, dtype)
     with np.printoptions(threshold=6, edgeitems=2):  # Rules write their text as they are made.
         rule, padding = _mask(rng, sizes)
     # Bits do not say which tokens are padding.
@@ -98,6 +103,17 @@ def draw(seed, number, implementation=None, longest=700):
     if rng.random() < 0.65:  # The kernels have paths of their own for calls without these.
         options |= _other_options(rng, sizes, dtype, is_fused=implementation == "pallas")
     return Case("attention", implementation, sizes, x, rule, form, options, *padding)
+
+
+def _banded(rng, sizes, dtype):
+    batch, T, S, heads, _, *dims = sizes
+    with np.printoptions(threshold=6, edgeitems=2):
+        rule = Masks(rng, T, S, batch, heads).banded(pick(rng, 1, 1, 2, 3), 3 * max(*dims, 64))
+    x, options = _inputs(rng, sizes, dtype), _scaling(rng, sizes)
+    if rng.random() < 0.3:
+        options["sinks"] = 3 * rng.standard_normal(heads, np.float32)
+    form = pick(rng, None, None, None, "plan")
+    return Case("attention", "pallas", sizes, x, rule, form, options, is_banded=True)
 
 
 def _sizes(rng, longest):

@@ -66,6 +66,13 @@ class Masks:
             rule = rule.with_positions(*pick(self.rng, (q, kv), (q, None), (None, kv)))
         return rule
 
+    def banded(self, leaves, widest):
+        """An expression within a fixed band about the diagonal, at most `widest` keys across."""
+        width = self._integer(0, widest - 1)
+        right = pick(self.rng, 0, self._integer(-1, width))
+        rule = rules.window(width - right, right, **self._alignment())
+        return rule if leaves == 1 else rule & self.expression(leaves - 1)
+
     def padded(self, rule):
         """`rule` with some tokens marked as padding, and which queries and keys are real."""
         q_real, kv_real = self._flags(self.T), self._flags(self.S)
