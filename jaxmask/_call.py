@@ -25,7 +25,7 @@ from jaxmask._operands import check_operands, dtype_of
 from jaxmask._planning.plan import Visibility, bind
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
-from jaxmask._scores.options import ScoreOptions, check_options
+from jaxmask._scores.options import OnlyBroadcasts, ScoreOptions, check_options
 from jaxmask._scores.scoring import Scoring
 from jaxmask._sharding.meshes import distribute
 from jaxmask._sharding.split import spec_of_result
@@ -146,9 +146,21 @@ def as_mask(mask: Any) -> Mask:
     return FromArray(flags("mask", mask, of_pairs=True))
 
 
+def as_flax_mask(mask: Any) -> Mask:
+    """As `as_mask`, but an array is read as Flax reads it: floats are 0/1, and it broadcasts."""
+    if mask is None or not mistakes.is_array_like(mask):
+        return as_mask(mask)
+    return FromArray(flags("mask", mask, of_pairs=True), only_broadcasts=True)
+
+
+def as_flax_bias(bias: Any) -> Any:
+    """A `bias=` that only broadcasts, as Flax's does. It is no array, so add biases up first."""
+    return bias if bias is None or isinstance(bias, OnlyBroadcasts) else OnlyBroadcasts(bias)
+
+
 def warn_if_misread(mask: Mask, sizes: Sizes) -> None:
     for part in jax.tree.leaves(mask, is_leaf=lambda node: isinstance(node, FromArray)):
-        if isinstance(part, FromArray):
+        if isinstance(part, FromArray) and not part.only_broadcasts:
             mistakes.warn_if_misread(part.flags.values, sizes)
 
 

@@ -19,7 +19,7 @@ from jaxmask._masks.selection import Selection
 from jaxmask._mesh import specs_of, with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._scores.alibi import Alibi
-from jaxmask._scores.options import ByPosition
+from jaxmask._scores.options import ByPosition, OnlyBroadcasts
 
 Positions = Int32[Array, "*batch tokens"]
 
@@ -45,6 +45,7 @@ class Scene(NamedTuple):
     def selected(self, selection: Selection) -> "Scene":
         mask, options = self.mask._select(selection), dict(self.options)
         if (bias := options.get("bias")) is not None:
+            bias = bias.bias if isinstance(bias, OnlyBroadcasts) else bias
             options["bias"] = selection.of_pairs("bias", jnp.asarray(as_array("bias", bias)))
         return self._replace(mask=mask, options=options, failed=self.failed | selection.uncovered)
 

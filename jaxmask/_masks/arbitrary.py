@@ -94,6 +94,7 @@ def _per_token(frame: Frame, visible: Bool[Array, "#batch #heads #T #S"], *, pad
 @pytree
 class FromArray(Mask):
     flags: Flags
+    only_broadcasts: bool = static(default=False)  # The rule of Flax and `jax.nn`.
 
     def _term(self, frame: Frame) -> Term:
         visible = frame.sizes.per_pair("mask", self.flags.values)
@@ -102,7 +103,8 @@ class FromArray(Mask):
         return Bits(bits.pack_array(visible, transpose=frame.by_key))
 
     def _select(self, selection: Selection) -> Mask:
-        return FromArray(replace(self.flags, values=selection.of_pairs("mask", self.flags.values)))
+        values = selection.of_pairs("mask", self.flags.values)
+        return FromArray(replace(self.flags, values=values), only_broadcasts=True)
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield self.flags.shape[:-2] or (1,)

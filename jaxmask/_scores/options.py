@@ -73,6 +73,13 @@ class ScoreOptions:
         )
 
 
+@pytree
+class OnlyBroadcasts:
+    """A bias whose dims line up with the scores' last ones, whatever else they might fit."""
+
+    bias: Any
+
+
 def check_options(
     query: Any,
     sizes: Sizes,
@@ -101,6 +108,8 @@ def check_options(
     rate = static_number("dropout_rate", dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}.")
+    if isinstance(bias, OnlyBroadcasts):
+        bias = bias.bias
     if isinstance(score_fn, Alibi):
         score_fn = score_fn.for_call(*sizes[1:])
     return ScoreOptions(
