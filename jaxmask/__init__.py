@@ -19,6 +19,7 @@ from jaxmask._masks.preprocess import from_attention_mask, preprocess_causal_mas
 from jaxmask._masks.segments import segments
 from jaxmask._planning.plan import Plan
 from jaxmask._scores.alibi import alibi
+from jaxmask._scores.function import score_fn
 from jaxmask._sharding.balance import balance, balanced_positions, unbalance
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "padding",
     "prefix",
     "preprocess_causal_mask",
+    "score_fn",
     "segments",
     "sliding_window",
     "tiling",

@@ -17,9 +17,10 @@ from jaxmask._device import device_of
 from jaxmask._limits import require_room
 from jaxmask._masks import mistakes
 from jaxmask._masks.arbitrary import FromArray
-from jaxmask._masks.arguments import flags
+from jaxmask._masks.arguments import flags, pair_flags
 from jaxmask._masks.base import Everything, Mask
 from jaxmask._masks.frame import Sizes
+from jaxmask._masks.sizing import require_one_reading
 from jaxmask._mesh import with_auto_axes
 from jaxmask._operands import check_operands, dtype_of
 from jaxmask._planning.plan import Visibility, bind
@@ -79,8 +80,8 @@ class Call:
             stand_in = "reference" if is_dense else "blockwise"
             choice = Choice(stand_in, "an operand is empty", choice.platform, is_automatic=False)
         call = cls(operands, as_mask(mask), checked, sizes, choice)
+        require_one_reading(call.mask, sizes)
         call._require_room()
-        warn_if_misread(call.mask, sizes)
         return call
 
     def _require_room(self) -> None:
@@ -143,7 +144,7 @@ def as_mask(mask: Any) -> Mask:
             "mask must be a Mask, such as jaxmask.causal(), a bool array or None, got "
             + mistakes.not_a_mask(mask)
         )
-    return FromArray(flags("mask", mask, of_pairs=True))
+    return FromArray(pair_flags("mask", mask))
 
 
 def as_flax_mask(mask: Any) -> Mask:
@@ -156,12 +157,6 @@ def as_flax_mask(mask: Any) -> Mask:
 def as_flax_bias(bias: Any) -> Any:
     """A `bias=` that only broadcasts, as Flax's does. It is no array, so add biases up first."""
     return bias if bias is None or isinstance(bias, OnlyBroadcasts) else OnlyBroadcasts(bias)
-
-
-def warn_if_misread(mask: Mask, sizes: Sizes) -> None:
-    for part in jax.tree.leaves(mask, is_leaf=lambda node: isinstance(node, FromArray)):
-        if isinstance(part, FromArray) and not part.only_broadcasts:
-            mistakes.warn_if_misread(part.flags.values, sizes)
 
 
 def all_masks(*masks: Any) -> Mask:

@@ -15,6 +15,7 @@ from jaxmask._call import Bound, Call, as_mask
 from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Frame, Sizes
+from jaxmask._masks.sizing import require_one_reading
 from jaxmask._masks.terms import dense
 from jaxmask._mesh import specs_of, with_auto_axes
 from jaxmask._promotion import default_promotion
@@ -116,7 +117,9 @@ def apply_mask(
     *,
     fill: float | Float[Array, ""] = -jnp.inf,
 ) -> Float[Array, "*batch heads T S"]:
-    """Puts `fill` where `mask` hides a score. The dtype stays; the heads may be left out.
+    """Puts `fill` where `mask` hides a score. The dtype stays.
+
+    The batch may be left out, and then the heads too, unless a function in the mask reads them.
 
     >>> import jaxmask as jm
     >>> print(jm.apply_mask(jnp.ones((2, 3)), jm.causal(), fill=0))
@@ -132,15 +135,29 @@ def apply_mask(
         fill = static_number("fill", fill, finite=False)
     elif fill.shape:
         raise ValueError(f"fill must be a scalar, got shape {fill.shape}.")
-    arguments = array, as_mask(mask), fill
-    return with_auto_axes(_apply_mask, *arguments, like=lambda: specs_of(array))
+    mask, sizes = as_mask(mask), _sizes_of(array)
+    for index, dims, rank in (("b", "a batch", 4), ("h", "heads", 3)):
+        if array.ndim < rank and mask._reads(index):
+            raise ValueError(
+                f"scores has shape {array.shape}, without {dims}, but the mask's function reads "
+                f"{index}: expected (*batch, heads, T, S)."
+            )
+    require_one_reading(mask, sizes)
+    if array.ndim == 3:  # The scores' own first dim may be a batch.
+        for pairs in (x for x in mask._pair_arrays() if len(x.shape) == 2):
+            pairs.require_one_reading(sizes._replace(batch_shape=(sizes.heads,), heads=1))
+    return with_auto_axes(_apply_mask, array, mask, fill, like=lambda: specs_of(array))
+
+
+def _sizes_of(scores: Any) -> Sizes:
+    *batch, heads, q_len, kv_len = (1,) * (3 - scores.ndim) + scores.shape
+    return Sizes(tuple(batch), heads, q_len, kv_len)
 
 
 @jax.jit
 @default_promotion()
 def _apply_mask(scores: Array, mask: Mask, fill: Array) -> Array:
-    *batch, heads, q_len, kv_len = (1,) * (3 - scores.ndim) + scores.shape
-    sizes = Sizes(tuple(batch), heads, q_len, kv_len)
-    visible = dense(mask._term(Frame.of(sizes, by_key=False)), q_len, kv_len)
+    sizes = _sizes_of(scores)
+    visible = dense(mask._term(Frame.of(sizes, by_key=False)), *sizes[2:])
     masked = jnp.where(sizes.unflatten(visible).reshape(scores.shape), scores, fill)
     return mask._nan_if_unsound(masked.astype(scores.dtype), -2, -1)

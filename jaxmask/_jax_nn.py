@@ -14,13 +14,16 @@ from jaxmask._attention import attention
 from jaxmask._backends.choice import Implementation
 from jaxmask._call import all_masks
 from jaxmask._limits import require_tokens
-from jaxmask._masks import arguments
+from jaxmask._masks import arguments, mistakes
+from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import require_batch
 from jaxmask._masks.padding import Padding
 from jaxmask._masks.positional import causal, window
+from jaxmask._scores.options import OnlyBroadcasts
 
-_COUNTERPARTS: dict[Any, Implementation] = {"xla": "blockwise", "cudnn": "pallas"}
+# Those who name cuDNN want speed, on whatever card they have.
+_COUNTERPARTS: dict[Any, Implementation | None] = {"xla": "blockwise", "cudnn": None}
 
 
 def dot_product_attention(
@@ -55,7 +58,7 @@ def dot_product_attention(
         key_value_seq_lengths: The real keys of each sequence.
         local_window_size: How many keys before and after its own index a query sees. A
             negative size is not open: it moves that edge past the query.
-        implementation: As for `attention`. `"xla"` means `"blockwise"`, `"cudnn"` `"pallas"`.
+        implementation: As for `attention`. `"xla"` means `"blockwise"`, and `"cudnn"` None.
         return_residual: Whether to return the lse too, in the input's dtype and with no gradient.
 
     >>> q = k = jnp.zeros((3, 1, 8))
@@ -70,7 +73,9 @@ def dot_product_attention(
         mask = np.asarray(mask)
     if isinstance(bias, Mask):
         raise TypeError(f"bias must be an array, got the Mask {bias!r}. Pass it as mask=.")
-    masks = [mask]
+    if mistakes.is_array_like(mask):
+        mask = FromArray(arguments.pair_flags("mask", mask), only_broadcasts=True)
+    masks: list[Any] = [mask]
     if is_causal:
         masks.append(causal(align="top_left"))
     if local_window_size is not None:
@@ -88,7 +93,7 @@ def dot_product_attention(
         k,
         v,
         all_masks(*masks),
-        bias=bias,
+        bias=None if bias is None else OnlyBroadcasts(bias),
         scale=scale,
         implementation=_COUNTERPARTS.get(implementation, implementation),
         return_lse=True,

@@ -2,7 +2,7 @@
 
 A cache, or padding that takes no position, moves tokens away from where `attention` assumes them.
 Whatever the user wrote for the whole sequence is restated here: positional masks and functions
-get each token's position, and arrays are read at each token's index.
+get each token's position, and arrays are read at each token's index. A function may ask for that.
 """
 
 from typing import Any, NamedTuple
@@ -11,15 +11,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._arrays import is_traced
 from jaxmask._attention import attention
 from jaxmask._dense import attention_weights
-from jaxmask._masks.arguments import as_array
-from jaxmask._masks.base import Mask
+from jaxmask._lookups import Lookups
+from jaxmask._masks.arbitrary import by_position
+from jaxmask._masks.base import Mask, Positioned
 from jaxmask._masks.selection import Selection
 from jaxmask._mesh import specs_of, with_auto_axes
 from jaxmask._promotion import default_promotion
-from jaxmask._scores.alibi import Alibi
-from jaxmask._scores.options import ByPosition, OnlyBroadcasts
+from jaxmask._scores.change import PositionPair
+from jaxmask._scores.function import Renumbered, counts_by, for_renumbering
+from jaxmask._scores.options import OnlyBroadcasts, checked_bias
 
 Positions = Int32[Array, "*batch tokens"]
 
@@ -34,30 +37,64 @@ def count_real(valid: Bool[Array, "*batch T"], before: Int32[Array, "*batch"]) -
     return with_auto_axes(count, *operands, like=lambda: specs_of(jnp.where(*operands, -1)))
 
 
+def _uncovered(
+    function: str, lookups: Lookups, arguments: str, numbers: PositionPair
+) -> Bool[Array, "*batch"] | bool:
+    """The rows with a token past the end of a function's table, where tracing cannot raise."""
+    failed = False
+    for argument, given in zip(arguments, numbers, strict=True):
+        if given is None or (length := lookups.length(argument)) is None:
+            continue
+        if is_traced(highest := given.max(-1, initial=-1)):
+            failed |= highest >= length
+        else:
+            lookups.require_within(function, {argument: range(int(highest.max(initial=-1)) + 1)})
+    return failed
+
+
 class Scene(NamedTuple):
     key: Array
     value: Array
     mask: Mask
     options: dict[str, Any]
     failed: Bool[Array, "*batch"] | bool = False  # The rows whose results must be NaN.
+    indices: PositionPair = (None, None)  # In the whole sequence, if the tokens were selected.
 
     @default_promotion()
     def selected(self, selection: Selection) -> "Scene":
         mask, options = self.mask._select(selection), dict(self.options)
+        arrays = list(self.mask._pair_arrays())
         if (bias := options.get("bias")) is not None:
-            bias = bias.bias if isinstance(bias, OnlyBroadcasts) else bias
-            options["bias"] = selection.of_pairs("bias", jnp.asarray(as_array("bias", bias)))
-        return self._replace(mask=mask, options=options, failed=self.failed | selection.uncovered)
+            bias, doubtful = checked_bias(bias)
+            options["bias"] = OnlyBroadcasts(selection.of_pairs("bias", jnp.asarray(bias)))
+            arrays += doubtful
+        for array in arrays:
+            array.require_one_reading(selection.sizes_for(array.shape))
+        failed, indices = self.failed | selection.uncovered, (selection.queries, selection.keys)
+        return self._replace(mask=mask, options=options, failed=failed, indices=indices)
 
+    @default_promotion()
     def positioned(self, q: Positions, kv: Positions | None, heads: int) -> "Scene":
         """Keys without positions keep their index as one."""
-        options = dict(self.options)
-        if isinstance(score_fn := options.get("score_fn"), Alibi):
-            score_fn = score_fn.for_call(heads, 0, 0)  # Positions need no offset.
-        if callable(score_fn):
-            present = jax.tree.map(lambda positions: jnp.maximum(positions, 0), (q, kv))
-            options["score_fn"] = ByPosition(score_fn, present)
-        return self._replace(mask=self.mask.with_positions(q, kv), options=options)
+        is_selected = self.indices[1] is not None
+        differs = q is not self.indices[0]  # In Flax's own cache, the positions are the indices.
+        skips_padding = differs, differs and (is_selected or kv is not None)
+        # A cache's slots past its last query are empty, and so need no entry in a table.
+        positions = q, q if kv is None and is_selected else kv
+        failed, options = self.failed, dict(self.options)
+        for function in by_position(self.mask):
+            failed |= _uncovered("from_fn: fn", function.lookups, "pr", positions)
+        if callable(score_fn := options.get("score_fn")):
+            by_index = counts_by(score_fn) == "index"
+            if q.size and self.key.size:
+                score_fn = for_renumbering(score_fn, self.key.dtype, heads)
+                numbers = self.indices if by_index else positions
+                failed |= _uncovered("score_fn", score_fn.lookups, "ij", numbers)
+            numbers = self.indices if by_index else (q, kv)
+            present = jax.tree.map(lambda n: jnp.maximum(n, 0), numbers)
+            options["score_fn"] = Renumbered(score_fn, present, skips_padding, is_selected)
+        mask = Positioned(self.mask, q, kv, skips_padding)
+        return self._replace(mask=mask, options=options, failed=failed)
 
     def within(self, mask: Mask) -> "Scene":
         return self._replace(mask=self.mask & mask)

@@ -1,27 +1,42 @@
 """Turns a user's function into a `Program` that is safe to compile, or says why it cannot be."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 from jaxtyping import Array
 
+from jaxmask._lookups import Lookups
 from jaxmask._program import Atom, Program, Step, Variable, from_jaxpr
 
 
-def trace(name: str, function: Any, **dtypes: Any) -> tuple[Program, tuple[Array, ...]]:
-    """Traces a user's function of the named scalars, which must return one scalar."""
+def trace(
+    name: str,
+    function: Any,
+    dtypes: dict[str, Any],
+    context: Callable[..., contextlib.AbstractContextManager[Any]] | None = None,
+) -> tuple[Program, tuple[Array, ...], Lookups]:
+    """Traces a user's function of the named scalars, which must return one scalar.
+
+    It runs within `context(*scalars)`.
+    """
     signature = f"{name}({', '.join(dtypes)})"
     if not callable(function):
         raise TypeError(f"{signature} must be a function, got {type(function).__name__}.")
     scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in dtypes.values())
+
+    # A new function defeats JAX's cache, which would miss a change to what theirs closes over.
+    def run(*scalars: Array) -> Any:
+        with context(*scalars) if context else contextlib.nullcontext():
+            return function(*scalars)
+
     try:
-        # Without `jit`, calls are inlined. The lambda defeats JAX's cache, which would miss a
-        # change to what the function closes over.
-        with jax.disable_jit():
-            closed, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*scalars)
+        with jax.disable_jit():  # Calls are then inlined.
+            closed, result = jax.make_jaxpr(run, return_shape=True)(*scalars)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             f"{signature} must be jnp code, but needed the value of a traced argument. Index JAX "
@@ -36,7 +51,13 @@ def trace(name: str, function: Any, **dtypes: Any) -> tuple[Program, tuple[Array
         raise
     if getattr(result, "shape", None) != ():
         raise TypeError(f"{signature} must give one value for scalar arguments, got {result}.")
-    return _without_negated_extremes(*from_jaxpr(closed))
+    program, captured = from_jaxpr(closed)
+    lookups = Lookups.of(program, tuple(dtypes))
+    if _holds_extremes(program):
+        inputs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.inputs)
+        program, more = from_jaxpr(_without_negated_extremes(program, *inputs))
+        captured += more
+    return program, captured, lookups
 
 
 def _takes_extremes(step: Step) -> bool:
@@ -44,17 +65,27 @@ def _takes_extremes(step: Step) -> bool:
     return step.primitive.name in names and jnp.issubdtype(step.outputs[0].dtype, jnp.signedinteger)
 
 
-def _without_negated_extremes(
-    program: Program, captured: tuple[Array, ...]
-) -> tuple[Program, tuple[Array, ...]]:
+def _holds_extremes(part: Any) -> bool:
+    """For a program, or for a step's parameter, as which branches and loops hold their code."""
+    if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+        part = from_jaxpr(_closed(part))[0]
+    if isinstance(part, Program):
+        return any(_takes_extremes(step) or _holds_extremes(step.params) for step in part.steps)
+    return type(part) is tuple and any(map(_holds_extremes, part))
+
+
+def _closed(jaxpr: Any) -> Any:
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def _without_negated_extremes(program: Program, *inputs: Any, captured: Sequence[Any] = ()) -> Any:
     """Before CUDA 13.4, ptxas compiles `min(min(a, -b), c)` on integers without the minus.
 
-    So whatever may become a minimum or a maximum gets its operands mixed with an opaque zero.
+    So in the jaxpr that this gives, whatever may become a minimum or a maximum gets its operands
+    mixed with an opaque zero.
     """
-    if not any(map(_takes_extremes, program.steps)):
-        return program, captured
 
-    def guarded(*args: Array) -> Array:
+    def guarded(*args: Array) -> list[Array]:
         zero = lax.optimization_barrier(jnp.int32(0))
 
         def run(step: Step, *operands: Any) -> Sequence[Array]:
@@ -62,13 +93,21 @@ def _without_negated_extremes(
                 is_at_risk = isinstance(atom, Variable) and atom.dtype == step.outputs[0].dtype
                 return x ^ zero.astype(atom.dtype) if is_at_risk else x
 
-            return step.run(
-                *map(mixed, operands, step.inputs) if _takes_extremes(step) else operands
-            )
+            if _takes_extremes(step):
+                return step.run(*map(mixed, operands, step.inputs))
+            return step._replace(params=_guarded_parameter(step.params)).run(*operands)
 
-        return program(*args, run=run)[0]
+        return program(*args, *captured, run=run)
 
-    inputs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.inputs)
     with jax.disable_jit():
-        program, more = from_jaxpr(jax.make_jaxpr(guarded)(*inputs))
-    return program, captured + more
+        return jax.make_jaxpr(guarded)(*inputs)
+
+
+def _guarded_parameter(part: Any) -> Any:
+    if not _holds_extremes(part):
+        return part
+    if isinstance(part, tuple):
+        return tuple(map(_guarded_parameter, part))
+    program, captured = from_jaxpr(closed := _closed(part))
+    guarded = _without_negated_extremes(program, *closed.in_avals, captured=captured)
+    return guarded if closed is part else guarded.jaxpr

@@ -6,6 +6,7 @@ mask without bits is one band. With bits, only one band's exist at a time.
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import jax
@@ -49,7 +50,7 @@ def walks(mask: Mask, request: Request) -> Iterator[Walk]:
 def _packed_once(array: FromArray, q_len: int, kv_len: int) -> Mask:
     """Or else every band would pack all of an array of pairs again."""
     is_of_pairs = kv_len > 1 and array.flags.shape[-2:] == (q_len, kv_len)
-    return array.pack(q_len, kv_len) if is_of_pairs else array
+    return replace(array, only_broadcasts=True).pack(q_len, kv_len) if is_of_pairs else array
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -94,6 +95,7 @@ class _Postponed(Mask):
     def _term(self, frame: Frame) -> Term:
         if not (self.mask._reads("p") and self.mask._reads("r")):
             return self.mask._term(frame)
+        frame = self.mask._frame(frame)
         return _Unevaluated(self.mask, frame.queries.positions, frame.keys.positions)
 
 

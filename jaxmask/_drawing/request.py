@@ -7,6 +7,7 @@ from jaxmask._arrays import is_traced, tile_count
 from jaxmask._masks import arguments
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
+from jaxmask._masks.sizing import require_one_reading
 from jaxmask._planning.tile_shapes import TileShape
 
 # A picture holds a byte for each tile, and evaluates whole tiles.
@@ -32,6 +33,7 @@ def check(mask: Mask, T: Any, S: Any, sequence: Any, head: Any, tile: Any) -> Re
             "and scan, or pass it to jax.debug.callback and draw it there."
         )
     own = arguments.sizes(mask._shape(), T, S, None, None)
+    require_one_reading(mask, own, is_free=True)
     sequence, head = _index("sequence", sequence, own.batch), _index("head", head, own.heads)
     # Where the mask has no such dim, a function in it may still read the index.
     batch_shape = (sequence + 1,) if own.batch == 1 else own.batch_shape

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._lookups import By, Lookups, checked_by
 from jaxmask._masks import arguments, bits
 from jaxmask._masks.arguments import Flags, Values
-from jaxmask._masks.base import Mask, call_repr
+from jaxmask._masks.base import Mask, Positioned, call_repr
 from jaxmask._masks.frame import Frame, Sizes
+from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Bits, Term
 from jaxmask._program import Program, elementwise
@@ -21,37 +23,53 @@ from jaxmask._tracing import trace
 
 
 def from_array(a: Values) -> Mask:
-    """Visible where `a` is set: a bool or 0/1 array that broadcasts to `(*batch, heads, T, S)`.
+    """Visible where `a` is set: a bool array that broadcasts to `(*batch, heads, T, S)`.
 
-    Other values, such as an additive mask's, raise. If `a` is traced, they make the results NaN.
+    Integers may be 0 or 1; others raise, or make the results NaN if `a` is traced. Floats raise,
+    and so does a shape that would also fit as `(*batch, S)` or `(*batch, T, S)`.
 
-    >>> print(from_array([1.0, 0.0, 1.0]).to_array(2, 3)[0, 0].astype(int))
+    >>> print(from_array([True, False, True]).to_array(2, 3)[0, 0].astype(int))
     [[1 0 1]
      [1 0 1]]
     """
-    return FromArray(arguments.flags("from_array: a", a, of_pairs=True))
+    return FromArray(arguments.pair_flags("from_array: a", a))
 
 
-def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike]) -> Mask:
+def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike], by: By | None = None) -> Mask:
     """Visible where `fn(b, h, p, r)`: the sequence, the head, the query's and the key's position.
 
-    `fn` is elementwise jnp code, and may index the JAX arrays that it closes over. It is traced
-    here, once; those arrays become part of the mask, so new values do not recompile.
+    Args:
+        fn: Elementwise jnp code, which may index the JAX arrays that it closes over. It is traced
+            here, once; those arrays become part of the mask, so new values do not recompile.
+        by: What `p` and `r` are where a cache or `valid` makes that matter. `"position"` counts
+            the real tokens, and `"index"` all of them, padding included; `with_positions` does not
+            move an index. None is positions, but raises there if `fn` looks an array up by `p` or
+            `r` alone.
 
     >>> print(from_fn(lambda b, h, p, r: (p - r) % 2 == 0).to_array(2, 4)[0, 0].astype(int))
     [[1 0 1 0]
      [0 1 0 1]]
     """
     _require_four_arguments(fn)
+    by = checked_by("from_fn", by)
     try:
-        program, captured = trace("from_fn: fn", fn, **dict.fromkeys("bhpr", jnp.int32))
+        program, captured, lookups = trace("from_fn: fn", fn, dict.fromkeys("bhpr", jnp.int32))
     except IndexError as error:
         if "with size 0" not in str(error):
             raise
         return FromEmptyTable(_Name.of(fn))
     if (dtype := program.outputs[0].dtype) != jnp.bool_:
         raise TypeError(f"from_fn: fn must return a bool, got {dtype}.")
-    return FromFunction(program, captured, _Name.of(fn))
+    return FromFunction(program, captured, _Name.of(fn), lookups, by)
+
+
+def by_position(mask: Mask) -> Iterator["FromFunction"]:
+    """The functions in `mask` that take the positions which it is given."""
+    if isinstance(mask, FromFunction) and mask.by != "index":
+        yield mask
+    if not isinstance(mask, Positioned):
+        for part in mask._parts():
+            yield from by_position(part)
 
 
 def _require_four_arguments(fn: Callable[..., ArrayLike]) -> None:
@@ -109,6 +127,10 @@ class FromArray(Mask):
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield self.flags.shape[:-2] or (1,)
 
+    def _pair_arrays(self) -> Iterator[PairArray]:
+        if not self.only_broadcasts:
+            yield PairArray("mask", self.flags.shape)
+
     def __repr__(self) -> str:
         return call_repr("from_array", self.flags)
 
@@ -118,8 +140,31 @@ class FromFunction(Mask):
     program: Program = static()
     captured: tuple[Array, ...]
     name: _Name = static()
+    lookups: Lookups = static()
+    by: By | None = static()
+
+    def _frame(self, frame: Frame) -> Frame:
+        """The frame whose positions the function gets."""
+        if self.by == "index":
+            frame = frame.in_the_sequence()
+        if self._reads("p"):
+            frame.require_placed(self)
+        ranges = {"b": range(frame.sizes.batch), "h": range(frame.heads)}
+        for argument, tokens in (("p", frame.queries), ("r", frame.keys)):
+            if tokens.skips_padding and self.by is None and argument in self.lookups.alone:
+                raise ValueError(
+                    f"{self!r} looks an array up by {argument}, but with a cache or valid=, a "
+                    "token's position may not be its index: expected by=, got None. Pass "
+                    'by="index" if the array has entries for padding too, and by="position" if not.'
+                )
+            if tokens.given_positions is None and not tokens.skips_padding:
+                ranges[argument] = range(tokens.offset, tokens.offset + tokens.count)
+        if 0 not in frame.sizes.shape:
+            self.lookups.require_within("from_fn: fn", ranges)
+        return frame
 
     def _term(self, frame: Frame) -> Term:
+        frame = self._frame(frame)
         if not (self._reads("p") and self._reads("r")):
             p, r = frame.queries.positions[..., None], frame.keys.positions[..., None, :]
             return _per_token(frame, self._evaluate(frame, p, r), padding=False)
@@ -139,6 +184,14 @@ class FromFunction(Mask):
         args = (x if self._reads(index) else unread for index, x in given.items())
         return elementwise(lambda *scalars: self.program(*scalars, *self.captured)[0], *args)
 
+    def _select(self, selection: Selection) -> Mask:
+        if self.by != "index":
+            return self
+        for argument in "pr":
+            if (length := self.lookups.length(argument)) is not None:
+                selection.require(f"What {self!r} indexes by {argument}", (length,), 0)
+        return Positioned(replace(self, by="position"), selection.queries, selection.keys)
+
     def _reads(self, index: str) -> bool:
         return "bhpr".index(index) in self.program.sources(self.program.outputs[0])
 
@@ -153,7 +206,7 @@ class FromFunction(Mask):
         return iter(())
 
     def __repr__(self) -> str:
-        return f"from_fn({self.name.text})"
+        return f"from_fn({self.name.text}{f', by={self.by!r}' if self.by else ''})"
 
 
 @pytree

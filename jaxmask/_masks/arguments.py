@@ -18,7 +18,6 @@ from jaxmask._limits import require_tokens
 from jaxmask._masks import mistakes
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Sizes
 from jaxmask._pytree import pytree
-from jaxmask._warnings import warn
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
 
@@ -144,6 +143,35 @@ class Flags:
         return with_rank(~self.soundness.holds[..., 0], self.values.ndim - 1)
 
 
+def pair_flags(name: str, values: Any) -> Flags:
+    """An array over pairs, of bools or of integers that are 0 or 1."""
+    array = as_array(name, values)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{name} must be a bool or integer array, got {array.dtype}, in which 0 may mean "
+            "hidden or visible. Of that array `a`, pass `a != 0` if 1 is visible, and `a == 0` if "
+            "it is additive. To add it to the scores, pass it as `bias=`."
+        )
+    return flags(name, values, of_pairs=True)
+
+
+def token_flags(name: str, values: Any) -> Flags:
+    """Flags of tokens. Floats without a 1 may as well be an additive mask that hides nothing."""
+    array, real = as_array(name, values), flags(name, values)
+    if not (array.size and jnp.issubdtype(array.dtype, jnp.floating)):
+        return real
+    if real.soundness is not None:
+        return Flags(real.values, Soundness(real.soundness.holds & real.values.any()))
+    with jax.core.eval_context():
+        if not real.values.any():
+            raise ValueError(
+                f"{name} holds only 0.0, which hides every token as flags and none as an additive "
+                "mask: expected a 1, or bools. Of that array `a`, pass `a != 0` if 1 is real, and "
+                "`a == 0` if it is additive."
+            )
+    return real
+
+
 def flags(name: str, values: Any, *, of_pairs: bool = False) -> Flags:
     """A bool or 0/1 array of any dtype, as bool. It is one of tokens, or `of_pairs`."""
     array = as_array(name, values)
@@ -166,11 +194,6 @@ def flags(name: str, values: Any, *, of_pairs: bool = False) -> Flags:
                 f"{name} must hold only 0 (hidden) and 1 (visible), got {array[wrong][0]}. For an "
                 "additive mask pass `array == 0`, or use `bias=`; for document ids use segments(), "
                 "and for lengths padding(kv_lengths=)."
-            )
-        if array.size and jnp.issubdtype(array.dtype, jnp.floating) and not (array == 1).any():
-            warn(
-                f"{name} holds only 0.0, and so hides everything. If it is an additive mask, pass "
-                "`array == 0`; if not, pass bools."
             )
         return Flags(jnp.asarray(array == 1))
 

@@ -1,9 +1,9 @@
 """`Mask`, and the ways to combine masks."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 import jax
@@ -18,11 +18,14 @@ from jaxmask._limits import require_room
 from jaxmask._masks import arguments, bits, mistakes
 from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.frame import INT_MAX, Frame, Sizes
+from jaxmask._masks.placing import Placing, placed
+from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
+from jaxmask._masks.sizing import evaluated_at, require_one_reading
 from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
 from jaxmask._mesh import AxisNames, explicit_axes, with_auto_axes
 from jaxmask._promotion import default_promotion
-from jaxmask._pytree import pytree
+from jaxmask._pytree import pytree, static
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,15 +96,25 @@ class Mask:
             batch or None, *[None] * len(others), axes(-3, sizes.heads, batch) or None
         )
 
+    def _parts(self) -> list["Mask"]:
+        return [part for part in vars(self).values() if isinstance(part, Mask)]
+
     def _reads(self, index: str) -> bool:
-        """Whether a function in the mask reads `b` or `h`."""
-        parts = (part for part in vars(self).values() if isinstance(part, Mask))
-        return any(part._reads(index) for part in parts)
+        """Whether a part of the mask goes by `b`, `h` or `p`, as `from_fn` names them."""
+        return any(part._reads(index) for part in self._parts())
 
     def _bytes_of_bits(self, sizes: Sizes) -> int:
         """The least that the functions in the mask take once evaluated."""
-        parts = (part for part in vars(self).values() if isinstance(part, Mask))
-        return sum(part._bytes_of_bits(sizes) for part in parts)
+        return sum(part._bytes_of_bits(sizes) for part in self._parts())
+
+    def _placings(self) -> Iterator[Placing]:
+        for part in self._parts():
+            yield from part._placings()
+
+    def _pair_arrays(self) -> Iterator[PairArray]:
+        """Those that the user may have meant to lead with the batch."""
+        for part in self._parts():
+            yield from part._pair_arrays()
 
     def _require_room_for_bits(
         self, sizes: Sizes, device: Device | None = None, *, may_run: bool = True
@@ -113,7 +126,7 @@ class Mask:
     def _select(self, selection: Selection) -> "Mask":
         """This mask of a whole sequence, with its per-token arrays cut down to some tokens."""
         parts = {n: x._select(selection) for n, x in vars(self).items() if isinstance(x, Mask)}
-        return dataclasses.replace(self, **parts)  # pyright: ignore[reportArgumentType]
+        return replace(self, **parts)  # pyright: ignore[reportArgumentType]
 
     def _reach(self) -> Reach:
         """How many positions before its own a query can see at most."""
@@ -131,6 +144,13 @@ class Mask:
         # A product, unlike a choice, carries the NaN into the gradients too.
         factor = jnp.where(jnp.atleast_1d(soundness.holds), 1, jnp.nan).astype(result.dtype)
         return result * with_rank(jnp.expand_dims(factor, other_axes), result.ndim)
+
+    def _none_if_unsound(self, pairs: Array) -> Array:
+        """For bools or bits, which cannot be NaN."""
+        if (soundness := self._soundness()) is None:
+            return pairs
+        holds = with_rank(jnp.atleast_1d(soundness.holds)[..., None, None], pairs.ndim)
+        return jnp.where(holds, pairs, jnp.zeros((), pairs.dtype))
 
     def __and__(self, other: "Mask") -> "Mask":
         return Both(self, _require_mask("&", other))
@@ -163,7 +183,8 @@ class Mask:
         """This mask with `(*batch, tokens)` positions in place of the default ones.
 
         A negative position marks an absent token, which sees nothing and is never seen. Parts of
-        the mask that already have positions keep them.
+        the mask that already have positions keep them. Masks that are joined to the result later
+        do not get them, so call this last.
 
         >>> import jaxmask as jm
         >>> print(jm.causal().with_positions(kv=[2, -1, 0]).to_array(3, 3)[0, 0].astype(int))
@@ -184,13 +205,14 @@ class Mask:
         """The dense mask for `T` queries and `S` keys.
 
         The batch and the heads default to those of the mask's arrays, or to 1. A `from_fn` mask
-        that reads `b` or `h` needs them given.
+        that reads `b` or `h` must be given `batch` or `heads`.
         """
-        sizes = arguments.sizes(self._shape(), T, S, batch, heads)
+        sizes = evaluated_at(self, "to_array", T, S, batch, heads)
         require_room(f"to_array of shape {sizes.shape}", math.prod(sizes.shape), _PASS_THE_MASK)
 
         def evaluate(mask: Mask) -> Array:
-            return sizes.unflatten(dense(mask._term(Frame.of(sizes, by_key=False)), *sizes[2:]))
+            visible = dense(mask._term(Frame.of(sizes, by_key=False)), *sizes[2:])
+            return mask._none_if_unsound(sizes.unflatten(visible))
 
         return with_auto_axes(evaluate, self, like=lambda: self._spec(sizes))
 
@@ -206,7 +228,7 @@ class Mask:
         """The additive mask: 0 where visible, and the dtype's lowest finite value elsewhere."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
-        shape, zero = arguments.sizes(self._shape(), T, S, batch, heads).shape, jnp.zeros((), dtype)
+        shape, zero = evaluated_at(self, "to_bias", T, S, batch, heads).shape, jnp.zeros((), dtype)
         nbytes = math.prod(shape) * zero.dtype.itemsize
         require_room(f"An additive mask of shape {shape}", nbytes, _PASS_THE_MASK)
         visible = self.to_array(T, S, batch=batch, heads=heads)
@@ -221,18 +243,10 @@ class Mask:
         """
         from jaxmask._masks.packed import pack  # It subclasses Mask.
 
-        sizes = arguments.sizes(self._shape(), T, S, batch, heads)
-        for index, name, given, size in zip(
-            "bh", ("batch", "heads"), (batch, heads), (sizes.batch, sizes.heads), strict=True
-        ):
-            if given is None and size == 1 and self._reads(index):
-                raise ValueError(
-                    f"pack needs {name}=, got None: the mask's function reads {index}, and the "
-                    f"pairs for {index} = 0 would stand for all."
-                )
+        sizes = evaluated_at(self, "pack", T, S, batch, heads)
         words = math.prod(sizes.shape[:-1]) * tile_count(sizes.kv_len, bits.WORD)
         require_room(f"pack of shape {sizes.shape}", 4 * words, _PASS_THE_MASK)
-        return pack(self, sizes)
+        return pack(self, sizes, batch is None and sizes.batch == 1)
 
     @default_promotion()
     def plan(
@@ -246,6 +260,7 @@ class Mask:
         from jaxmask._planning.plan import make_plan  # Planning builds on masks, not the reverse.
 
         sizes = arguments.sizes(self._shape(), T, S, batch, heads)
+        require_one_reading(self, sizes)
         self._require_room_for_bits(sizes)
         return make_plan(self, sizes)
 
@@ -362,7 +377,8 @@ class Both(_Pair):
     _precedence: ClassVar[int] = _AND
 
     def _term(self, frame: Frame) -> Term:
-        return all_of([self.left._term(frame), self.right._term(frame)])
+        frame, present = placed(frame, self._placings())
+        return all_of([self.left._term(frame), self.right._term(frame), *present])
 
     def _reach(self) -> Reach:
         return self._joint_reach(min, jnp.minimum)
@@ -376,7 +392,8 @@ class Either(_Pair):
     _precedence: ClassVar[int] = _OR
 
     def _term(self, frame: Frame) -> Term:
-        return either(self.left._term(frame), self.right._term(frame))
+        frame, present = placed(frame, self._placings())
+        return all_of([either(self.left._term(frame), self.right._term(frame)), *present])
 
     def _reach(self) -> Reach:
         return self._joint_reach(max, jnp.maximum)
@@ -405,16 +422,24 @@ class Positioned(Mask):
     mask: Mask
     q: Int32[Array, "*batch T"] | None
     kv: Int32[Array, "*batch S"] | None
+    skips_padding: tuple[bool, bool] = static(default=(False, False))  # For `q`, and for `kv`.
 
     def _term(self, frame: Frame) -> Term:
         present = []
-        for side, name, given in (("queries", "q", self.q), ("keys", "kv", self.kv)):
+        sides = ("queries", "keys"), ("q", "kv"), (self.q, self.kv), self.skips_padding
+        for side, name, given, skips in zip(*sides, strict=True):
+            tokens = getattr(frame, side)
             if given is not None:
-                positions = frame.per_token(f"with_positions: {name}", given, getattr(frame, side))
-                tokens = dataclasses.replace(getattr(frame, side), given_positions=positions)
-                frame = dataclasses.replace(frame, **{side: tokens})
-                present.append(frame.only(tokens, positions >= 0, padding=True))
+                at = frame.per_token(f"with_positions: {name}", given, tokens)
+                tokens = replace(tokens, given_positions=at, skips_padding=skips, moved_by=None)
+                frame = replace(frame, **{side: tokens})
+                present.append(frame.only(tokens, at >= 0, padding=True))
+            elif skips:
+                frame = replace(frame, **{side: replace(tokens, skips_padding=True)})
         return all_of([self.mask._term(frame), *present])
+
+    def _placings(self) -> Iterator[Placing]:
+        yield from self.mask._placings() if self.q is None else [Placing(repr(self))]
 
     def _select(self, selection: Selection) -> Mask:
         q = None if self.q is None else selection.of_queries("with_positions: q", self.q)

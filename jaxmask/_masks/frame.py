@@ -101,6 +101,9 @@ class Tokens:
     count: int
     offset: int = 0
     given_positions: Int32[Array, "#batch #heads count"] | None = None
+    skips_padding: bool = False  # Whether a cache or `valid` may keep positions below indices.
+    slots: Int32[Array, "#batch 1 count"] | None = None  # Their indices in the whole sequence.
+    moved_by: str | None = None  # What has put them elsewhere for other parts of the mask.
 
     @property
     def indices(self) -> Int32[Array, "1 1 count"]:
@@ -140,7 +143,22 @@ class Frame:
         return self.queries if self.by_key else self.keys
 
     def top_left(self) -> "Frame":
-        return replace(self, queries=replace(self.queries, offset=0))
+        return replace(self, queries=replace(self.queries, offset=0, moved_by=None))
+
+    def require_placed(self, part: object) -> None:
+        """For a part of a mask that goes by the queries' positions."""
+        if means := self.queries.moved_by:
+            raise ValueError(
+                f"mask joins {part!r}, which lines the last of {self.queries.count} queries up "
+                f"with the last of {self.keys.count} keys, to {means}, which puts them elsewhere: "
+                "expected one place for each query. Give all parts the same positions, as in "
+                "(a & b).with_positions(q=...), or each its own."
+            )
+
+    def in_the_sequence(self) -> "Frame":
+        """The frame in which every token's position is its index in the whole sequence."""
+        queries = replace(self.queries, given_positions=self.queries.slots, skips_padding=False)
+        return replace(self, queries=queries, keys=Tokens("keys", self.keys.count))
 
     def by_index(self) -> "Frame":
         """The frame in which every token's position is its index."""

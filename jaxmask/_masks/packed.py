@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,19 @@ from jaxmask._masks import arguments, bits, terms
 from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.base import Batch, Mask
 from jaxmask._masks.frame import Frame, Sizes
+from jaxmask._masks.placing import Placing
+from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
 from jaxmask._mesh import with_auto_axes
 from jaxmask._promotion import default_promotion
+
+
+class _Origin(NamedTuple):
+    """What bits do not show of the mask that was packed, but may make a later use ambiguous."""
+
+    arrays: tuple[PairArray, ...] = ()  # Those that were read without a batch to go by.
+    is_placed: bool = False  # Whether it said where its queries are.
+    is_aligned: bool = False  # Whether it lined them up with the last keys instead.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -38,6 +48,7 @@ class PackedMask(Mask):
     words: UInt32[Array, "*batch heads T words"]
     _kv_len: int
     _checked: Soundness | None
+    _origin: _Origin
 
     def __init__(self, words: ArrayLike, kv_len: int) -> None:
         array, kv_len = arguments.as_array("words", words), arguments.length("kv_len", kv_len)
@@ -48,19 +59,22 @@ class PackedMask(Mask):
                 f"words must have shape (*batch, heads, T, {tile_count(kv_len, bits.WORD)}) for "
                 f"{kv_len} keys, got {array.shape}."
             )
-        vars(self).update(words=jnp.asarray(array), _kv_len=kv_len, _checked=None)
+        vars(self).update(
+            words=jnp.asarray(array), _kv_len=kv_len, _checked=None, _origin=_Origin()
+        )
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"A mask is immutable: cannot set {name}.")
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
-        names = "words", "_checked"
-        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self._kv_len
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, _Origin]]:
+        children = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in ("words", "_checked")]
+        return children, (self._kv_len, self._origin)
 
     @classmethod
-    def tree_unflatten(cls, kv_len: int, children: Any) -> "PackedMask":
+    def tree_unflatten(cls, static: tuple[int, _Origin], children: Any) -> "PackedMask":
         mask = object.__new__(cls)  # JAX passes placeholders, which `__init__` would reject.
-        vars(mask).update(words=children[0], _kv_len=kv_len, _checked=children[1])
+        names = "_kv_len", "_origin", "words", "_checked"
+        vars(mask).update(zip(names, (*static, *children), strict=True))
         return mask
 
     @property
@@ -96,12 +110,18 @@ class PackedMask(Mask):
             part = arguments.integers("index", part)
             if not is_traced(part) and ((part < -size) | (part >= size)).any():
                 raise IndexError(f"index must lie within the shape {self.shape}, got {index}.")
+
+        def words_at(*index: Any) -> Array:
+            """A traced index past the end finds nothing visible."""
+            return self.words.at[index].get(mode="fill", fill_value=0)
+
         if isinstance(keys, slice):
             bit, word = bits.layout(self._kv_len).coordinates(np.arange(self._kv_len)[keys])
-            return (self.words[*lead][..., word + 0 * bit] >> bit.astype(np.uint32)) & 1 == 1
-        key = jnp.asarray(keys, jnp.int32) % self._kv_len
-        bit, word = bits.layout(self._kv_len).coordinates(key)
-        return (self.words[*lead, word] >> jnp.asarray(bit, jnp.uint32)) & 1 == 1
+            return (words_at(*lead)[..., word + 0 * bit] >> bit.astype(np.uint32)) & 1 == 1
+        key = jnp.asarray(keys, jnp.int32)
+        bit, word = bits.layout(self._kv_len).coordinates(key % self._kv_len)
+        word = jnp.where((-self._kv_len <= key) & (key < self._kv_len), word, self.words.shape[-1])
+        return (words_at(*lead, word) >> jnp.asarray(bit, jnp.uint32)) & 1 == 1
 
     def _full_index(self, index: Any) -> tuple[Any, ...]:
         parts, rank = index if isinstance(index, tuple) else (index,), len(self.shape)
@@ -120,7 +140,7 @@ class PackedMask(Mask):
             )
         words = self.words[*lead, start // bits.WORD : tile_count(stop, bits.WORD)]
         checked = jax.tree.map(jnp.all, self._checked)
-        return self.tree_unflatten(max(0, stop - start), (words, checked))
+        return self.tree_unflatten((max(0, stop - start), _Origin()), (words, checked))
 
     def _term(self, frame: Frame) -> terms.Term:
         sizes = frame.sizes
@@ -128,6 +148,12 @@ class PackedMask(Mask):
             raise ValueError(
                 f"mask was packed with shape {self.shape}: expected (*batch, heads, T, S) = "
                 f"{sizes.shape}, or 1 for the batch or the heads."
+            )
+        if self._origin.is_aligned and (frame.queries.moved_by or frame.queries.slots is not None):
+            raise ValueError(
+                "mask was packed with its last query lined up with its last key, and is joined to "
+                "one that puts the queries elsewhere: expected one place for each query. Join "
+                "them first, and pack the result."
             )
         words = sizes.flatten_batch("mask", self.words, 3, self.shape)
         words = lax.bitcast_convert_type(words, jnp.int32).swapaxes(2, 3)
@@ -146,22 +172,35 @@ class PackedMask(Mask):
             return ((words >> (key % bits.WORD).astype(jnp.uint32)) & 1 == 1).mT
 
         words = lax.bitcast_convert_type(bits.pack(visible_at, keys.shape[-1]).mT, jnp.uint32)
-        return self.tree_unflatten(keys.shape[-1], (words, self._checked))
+        return self.tree_unflatten((keys.shape[-1], _Origin()), (words, self._checked))
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         yield self.shape[:-2]
+
+    def _placings(self) -> Iterator[Placing]:
+        if self._origin.is_placed:
+            yield Placing(repr(self))
+
+    def _pair_arrays(self) -> Iterator[PairArray]:
+        yield from self._origin.arrays
+        yield PairArray("A packed mask", self.shape)
 
     def __repr__(self) -> str:
         return f"PackedMask(<array {jnp.shape(self.words)}>, {self._kv_len})"
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=(1, 2))
 @default_promotion()
-def pack(mask: Mask, sizes: Sizes) -> PackedMask:
+def pack(mask: Mask, sizes: Sizes, is_for_any_batch: bool) -> PackedMask:
     def words_of(mask: Mask) -> Array:
         term = mask._term(Frame.of(sizes, by_key=False))
         words = terms.packed(term, sizes.q_len, sizes.kv_len).swapaxes(2, 3)
-        return lax.bitcast_convert_type(sizes.unflatten(words), jnp.uint32)
+        return mask._none_if_unsound(lax.bitcast_convert_type(sizes.unflatten(words), jnp.uint32))
 
     words = with_auto_axes(words_of, mask, like=lambda: mask._spec(sizes))
-    return PackedMask.tree_unflatten(sizes.kv_len, (words, mask._soundness()))
+    arrays = tuple(x for x in mask._pair_arrays() if is_for_any_batch and len(x.shape) in (2, 3))
+    origin = _Origin(arrays)
+    if sizes.q_len != sizes.kv_len:
+        is_placed = any(mask._placings())
+        origin = _Origin(arrays, is_placed, not is_placed and mask._reads("p"))
+    return PackedMask.tree_unflatten((sizes.kv_len, origin), (words, mask._soundness()))

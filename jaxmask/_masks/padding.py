@@ -25,6 +25,7 @@ def padding(
 
     A token is real if its entry in a `(*batch, tokens)` bool or 0/1 array is set, and its index
     is below its sequence's length. Padding hides tokens and never moves the others' positions.
+    Floats that are all 0 raise, or make the results NaN if traced: an additive mask is like that.
 
     >>> print(padding([0, 1, 1], q_lengths=2).to_array(3, 3)[0, 0].astype(int))
     [[0 1 1]
@@ -37,7 +38,7 @@ def padding(
     def valid(name: str, given: Values | None) -> Flags | None:
         if given is None:
             return None
-        flags = arguments.flags(f"padding: {name}", given)
+        flags = arguments.token_flags(f"padding: {name}", given)
         arguments.require_token_axis(f"padding: {name}", flags.values)
         return flags
 

@@ -1,5 +1,6 @@
 """Masks that depend on positions alone. `p` is the query's position and `r` the key's."""
 
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Fixed, Size, Values, known_limit, size_array
 from jaxmask._masks.base import Mask, Reach, call_repr
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, saturating_add
+from jaxmask._masks.placing import Placing
 from jaxmask._masks.terms import Term, all_of
 from jaxmask._pytree import pytree, static
 
@@ -100,8 +102,13 @@ def _reach_of(size: Size, less: int) -> Reach:
     return jnp.where(size < 0, INT_MAX, size - less)
 
 
+class _AroundTheQuery(Mask):
+    def _reads(self, index: str) -> bool:
+        return index == "p"
+
+
 @pytree
-class Window(Mask):
+class Window(_AroundTheQuery):
     left: Size
     right: Size
     align: Align = static()
@@ -113,7 +120,12 @@ class Window(Mask):
 
         left, right = side("left", self.left), side("right", self.right)
         aligned = frame.top_left() if self.align == "top_left" else frame
+        aligned.require_placed(self)
         return _around(aligned, left, right, (known_limit(self.left), known_limit(self.right)))
+
+    def _placings(self) -> Iterator[Placing]:
+        if self.align == "top_left":
+            yield Placing(repr(self))
 
     def _reach(self) -> Reach:
         return _reach_of(self.left, 0)
@@ -126,10 +138,11 @@ class Window(Mask):
 
 
 @pytree
-class SlidingWindow(Mask):
+class SlidingWindow(_AroundTheQuery):
     size: Size
 
     def _term(self, frame: Frame) -> Term:
+        frame.require_placed(self)
         size = frame.per_sequence("sliding_window: size", size_array(self.size))
         left, reach = jnp.maximum(size, 0) - 1, (known_limit(self.size) - 1, 0)
         term = _around(frame, left, jnp.zeros_like(left), reach)
@@ -147,10 +160,11 @@ class SlidingWindow(Mask):
 
 
 @pytree
-class Chunked(Mask):
+class Chunked(_AroundTheQuery):
     size: Size
 
     def _term(self, frame: Frame) -> Term:
+        frame.require_placed(self)
         size = frame.per_sequence("chunked: size", size_array(self.size))
         here = frame.rows.positions
         into_chunk = here % jnp.maximum(size, 1)

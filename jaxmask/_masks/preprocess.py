@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
@@ -15,19 +15,22 @@ from jaxmask._masks.arguments import Flags, Soundness, Values
 from jaxmask._masks.base import CALL, Both, Mask, Positioned, call_repr
 from jaxmask._masks.frame import Frame, saturating_add
 from jaxmask._masks.padding import Padding, padding
+from jaxmask._masks.placing import Placing
 from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection
-from jaxmask._masks.terms import Term
+from jaxmask._masks.terms import Term, all_of
 from jaxmask._pytree import pytree
-from jaxmask._warnings import warn
 
 
 def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask:
     """Query `i` sees key `j` if `j <= cache_positions[i]` and `j` is not padding.
 
+    Masks that are joined to it take `cache_positions` as the queries' positions.
+
     Args:
-        attention_mask: `(batch, n)` or `(n,)`, 0 for padding. Floats must be 0 or 1. It may be
-            shorter than the keys; those from `n` on are not padding.
+        attention_mask: `(batch, n)` or `(n,)`, 0 for padding. Integers must not be negative, and
+            floats must be 0 or 1, and not all 0. It may be shorter than the keys; those from `n`
+            on are not padding.
         cache_positions: `(T,)` or `(batch, T)`, the slot of the cache that each query has.
 
     >>> print(from_attention_mask([[0, 1]], [1, 2]).to_array(2, 4)[0, 0].astype(int))
@@ -49,13 +52,9 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
 def _real_tokens(attention_mask: Values) -> Flags:
     array = arguments.as_array("attention_mask", attention_mask)
     if jnp.issubdtype(array.dtype, jnp.integer):
-        if isinstance(array, np.ndarray) and array.size and array.max() <= 0 > array.min():
-            warn(
-                f"attention_mask holds {array.min()} and nothing above 0, but 0 is read as "
-                "padding. If it is an additive mask, pass `array == 0`."
-            )
-        attention_mask = array != 0
-    real = arguments.flags("attention_mask", attention_mask)
+        with jax.ensure_compile_time_eval():  # What is not traced can still raise.
+            attention_mask = array.clip(max=1)
+    real = arguments.token_flags("attention_mask", attention_mask)
     if len(real.shape) not in (1, 2):
         hint = " Pass a mask that has all its dims as mask=." * (len(real.shape) == 4)
         raise ValueError(f"attention_mask must have shape (batch, n), got {real.shape}.{hint}")
@@ -83,7 +82,13 @@ class FromAttentionMask(Both):
     _precedence: ClassVar[int] = CALL
 
     def _term(self, frame: Frame) -> Term:
-        return super()._term(frame.by_index())
+        frame = frame.by_index()
+        return all_of([self.left._term(frame), self.right._term(frame)])
+
+    def _placings(self) -> Iterator[Placing]:
+        match self.left:
+            case Both(Positioned(q=slots)):
+                yield Placing("from_attention_mask", slots)
 
     def _select(self, selection: Selection) -> Mask:
         parts = self.left._select(selection) & self.right._select(selection)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._arrays import is_traced, pad_axis, with_rank
-from jaxmask._masks.frame import batch_first_hint, require_batch
+from jaxmask._masks.frame import Sizes, batch_first_hint, require_batch
 
 
 class Selection:
@@ -41,6 +41,12 @@ class Selection:
         if values.shape[-2] != 1:
             values = self.of_queries(name, values, -2, 3)
         return values if values.shape[-1] == 1 else self.of_keys(name, values, -1, 3)
+
+    def sizes_for(self, shape: tuple[int, ...]) -> Sizes:
+        """The sizes that an array over pairs stands for. It may cover any tokens to come."""
+        *batch, tokens = self.queries.shape
+        heads, rows, columns = (1, 1, 1, *shape)[-3:]
+        return Sizes(tuple(batch), heads, max(rows, tokens), columns)
 
     def require(self, name: str, shape: tuple[int, ...], axis: int) -> None:
         """Checks that `axis` of an array has an entry for every token so far."""

@@ -1,20 +1,22 @@
 """Attention with linear biases."""
 
 import numbers
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxmask._masks import arguments
+from jaxmask._scores.function import current_call
 
 
 def alibi(heads: int, *, offset: int | None = None) -> "Alibi":
     """A `score_fn` that subtracts `slope[h] * |i + offset - j|`, with the ALiBi paper's slopes.
 
-    Passed straight to `attention`, the offset defaults to `S - T`, which lines up the last query
-    and key as masks do. Called from a function of your own, it defaults to 0.
+    The offset defaults to `S - T`, which lines up the last query and key as masks do, and outside
+    attention to 0. A `score_fn` of your own may call it. If that changes `i` first, and `T != S`,
+    it must give the offset.
 
     >>> print(alibi(8)(0.0, 0, 1, 5, 3))
     -0.5
@@ -32,16 +34,22 @@ class Alibi:
     offset: int | None
 
     def __call__(self, score: Array, b: Array, h: Array, i: Array, j: Array) -> Array:
-        position = i + self.offset if self.offset else i
+        offset, call = self.offset, current_call()
+        if call and call.gave(h) and call.heads != self.heads:
+            raise ValueError(
+                f"score_fn is alibi({self.heads}): expected the query's {call.heads} heads."
+            )
+        if call and offset is None:
+            offset = call.offset
+            if offset and not call.gave(i):
+                raise ValueError(
+                    f"alibi: offset must be given, got None: S - T is {offset}, and the i that it "
+                    "gets is not the score_fn's own argument. Pass offset=0 if that i is lined up "
+                    f"with the keys already, and offset={offset} if not."
+                )
+        position = i + offset if offset else i
         distance = jnp.abs(jnp.asarray(position - j).astype(jnp.float32))
         return score - jnp.asarray(_slopes(self.heads))[h] * distance
-
-    def for_call(self, heads: int, q_len: int, kv_len: int) -> "Alibi":
-        if heads != self.heads:
-            raise ValueError(
-                f"score_fn is alibi({self.heads}): expected the query's {heads} heads."
-            )
-        return replace(self, offset=kv_len - q_len) if self.offset is None else self
 
 
 def _slopes(heads: int) -> np.ndarray:

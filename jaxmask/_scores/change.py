@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Shaped
 
 from jaxmask._arrays import map_leading
+from jaxmask._lookups import By, Lookups
 from jaxmask._masks.frame import Sizes
 from jaxmask._program import Program, Step, Variable, elementwise
 from jaxmask._pytree import pytree, static
@@ -32,6 +33,8 @@ class ScoreFunction:
 
     program: Program = static()
     captured: tuple[Array, ...]
+    lookups: Lookups = static()
+    by: By | None = static()
     positions: PositionPair = (None, None)
 
     def __call__(self, *scalars: Array) -> Array:

@@ -2,8 +2,7 @@
 
 import math
 import numbers
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,13 @@ from jaxmask._arrays import accumulator_dtype, is_traced
 from jaxmask._masks.arguments import as_array
 from jaxmask._masks.base import Mask
 from jaxmask._masks.frame import Sizes
+from jaxmask._masks.readings import PairArray
 from jaxmask._mesh import mesh_of
 from jaxmask._pytree import pytree, static
-from jaxmask._scores.alibi import Alibi
-from jaxmask._scores.change import Change, PositionPair, ScoreFunction
+from jaxmask._scores.change import Change, ScoreFunction
 from jaxmask._scores.dropout import Dropout
+from jaxmask._scores.function import for_call, for_renumbering
 from jaxmask._scores.scoring import Scoring
-from jaxmask._tracing import trace
 
 # Devices take smaller float32 numbers for zero.
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
@@ -108,16 +107,16 @@ def check_options(
     rate = static_number("dropout_rate", dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}.")
-    if isinstance(bias, OnlyBroadcasts):
-        bias = bias.bias
-    if isinstance(score_fn, Alibi):
-        score_fn = score_fn.for_call(*sizes[1:])
+    if bias is not None:
+        bias, arrays = checked_bias(bias)
+        for array in arrays:
+            array.require_one_reading(sizes)
     return ScoreOptions(
         fixed,
         traced,
         checked_softcap(softcap),
-        None if bias is None else _floats("bias", bias),
-        None if score_fn is None else _traced(score_fn, query),
+        bias,
+        None if score_fn is None else for_call(score_fn, query, sizes),
         sinks,
         rate,
         _random_key(dropout_rng, rate) if rate else None,
@@ -151,6 +150,14 @@ def static_number(name: str, value: Any, *, finite: bool = True) -> float:
     return float(number)
 
 
+def checked_bias(bias: Any) -> tuple[Any, list[PairArray]]:
+    """The array, and its shape unless that can be read in one way only."""
+    if isinstance(bias, OnlyBroadcasts):
+        return _floats("bias", bias.bias), []
+    bias = _floats("bias", bias)
+    return bias, [PairArray("bias", bias.shape)]
+
+
 def _floats(name: str, values: Any) -> Any:
     if isinstance(values, Mask):
         raise TypeError(f"{name} must be a float array, got {values!r}. Pass it as the mask.")
@@ -162,28 +169,14 @@ def _floats(name: str, values: Any) -> Any:
 
 
 def hoisted(options: dict[str, Any], query: Any) -> dict[str, Any]:
-    """With the arrays that a `score_fn` closes over as leaves, so that their mesh can change."""
+    """With the arrays that a `score_fn` closes over as leaves, so that their mesh can change.
+
+    It is for a scene that will be given positions.
+    """
     score_fn = options.get("score_fn")
-    if score_fn is None or isinstance(score_fn, Alibi) or not mesh_of(query).explicit_axes:
+    if score_fn is None or not mesh_of(query).explicit_axes:
         return options
-    return options | {"score_fn": _traced(score_fn, query)}
-
-
-class ByPosition(NamedTuple):
-    """A `score_fn` that gets the tokens' positions in place of their indices."""
-
-    score_fn: Any
-    positions: PositionPair
-
-
-def _traced(score_fn: Any, query: Any) -> ScoreFunction:
-    if isinstance(score_fn, ByPosition):
-        return replace(_traced(score_fn.score_fn, query), positions=score_fn.positions)
-    score = accumulator_dtype(jax.dtypes.canonicalize_dtype(query.dtype))
-    program, captured = trace("score_fn", score_fn, s=score, **dict.fromkeys("bhij", jnp.int32))
-    if not jnp.issubdtype(dtype := program.outputs[0].dtype, jnp.floating):
-        raise TypeError(f"score_fn must return a float, got {dtype}. For a mask, use from_fn().")
-    return ScoreFunction(program, captured)
+    return options | {"score_fn": for_renumbering(score_fn, query.dtype, query.shape[-2])}
 
 
 def _random_key(rng: Any, rate: float) -> Array:
