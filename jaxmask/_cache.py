@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
@@ -15,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmask._arrays import is_traced, round_up, with_rank
 from jaxmask._call import as_mask, warn_if_misread
 from jaxmask._limits import require_operand, require_room
+from jaxmask._lookahead import bidirectional_prefixes
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Batch, Mask, Reach
@@ -22,7 +25,7 @@ from jaxmask._masks.frame import INT_MAX, Sizes, require_batch
 from jaxmask._masks.padding import padding
 from jaxmask._masks.selection import Selection
 from jaxmask._mesh import mesh_of, specs_of, with_auto_axes
-from jaxmask._operands import check_operands
+from jaxmask._operands import check_operands, dtype_of
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 from jaxmask._scene import Positions, Scene, count_real
@@ -129,9 +132,10 @@ class KVCache:
             **options: As for `attention`.
 
         Raises:
-            ValueError: If the tokens do not fit, or the mask reaches further back than a ring.
-                Where tracing hides that, the row stores nothing, `overflowed` is set for it, and
-                its results are NaN from then on.
+            ValueError: If the tokens do not fit, the mask reaches further back than a ring, a
+                bidirectional prefix comes in several calls, or the arrays were restored from a
+                cache that lays them out otherwise. Where tracing hides that, the row stores
+                nothing, `overflowed` is set for it, and its results are NaN from then on.
         """
 
         def step(cache: KVCache, query: Array, *rest: Any) -> tuple[Any, KVCache]:
@@ -139,7 +143,7 @@ class KVCache:
             return scene.attend(query), cache
 
         check_operands(query, key, value)
-        cache = self._following(key)
+        cache = self._ready_for(key)
         given = cache, query, key, value, as_mask(mask), valid, hoisted(options, query)
         return with_auto_axes(
             step, *given, like=lambda: (spec_of_result(query, key), specs_of(cache))
@@ -154,9 +158,9 @@ class KVCache:
         """Appends tokens as `attend` does, without attending."""
 
         def receive(cache: KVCache, *tokens: Any) -> KVCache:
-            return cache._receive(*tokens, reach=0)[1]
+            return cache._receive(*tokens)[1]
 
-        cache = self._following(key)
+        cache = self._ready_for(key)
         return with_auto_axes(receive, cache, key, value, valid, like=lambda: specs_of(cache))
 
     def positions(self, T: int, valid: Values | None = None) -> Int32[Array, "*batch T"]:
@@ -173,14 +177,33 @@ class KVCache:
             f"value={_describe(self.value)}, lengths={self.lengths})"
         )
 
-    def _following(self, key: Any) -> "KVCache":
-        """On Explicit axes, a whole batch or whole heads become sharded as `key`'s are."""
-        if not (mesh := mesh_of((self, key))).explicit_axes:
-            return self
-        self._require_fit("key", key, self.key, tokens=None)
-        axes = following(self.key, key)
+    def _of_any_dtype(self) -> "KVCache":
+        """This empty cache, but it will take the dtype of its first keys.
+
+        That is JAX's weak type, which a loop's carry may change too. No function gives one to a
+        dtype other than the default.
+        """
+        weak = functools.partial(
+            lax.convert_element_type_p.bind, new_dtype=self.key.dtype, weak_type=True, sharding=None
+        )
+        return replace(self, key=weak(self.key), value=weak(self.value))
+
+    @property
+    def _fixed_dtype(self) -> DTypeLike | None:
+        return None if getattr(self.key, "weak_type", False) else self.key.dtype
+
+    def _ready_for(self, key: Any) -> "KVCache":
+        """Settles the dtype. On Explicit axes, whole batches or heads become sharded as `key`'s."""
+        cache = self
+        if self._fixed_dtype is None and hasattr(key, "dtype"):
+            dtype = dtype_of(key)
+            cache = replace(self, key=self.key.astype(dtype), value=self.value.astype(dtype))
+        cache._require_fit("key", key, cache.key, tokens=None)
+        if not (mesh := mesh_of((cache, key))).explicit_axes:
+            return cache
+        axes = following(cache.key, key)
         return jax.tree.map(
-            lambda x: jax.reshard(x, NamedSharding(mesh, PartitionSpec(*axes[: x.ndim]))), self
+            lambda x: jax.reshard(x, NamedSharding(mesh, PartitionSpec(*axes[: x.ndim]))), cache
         )
 
     def _step(
@@ -202,7 +225,7 @@ class KVCache:
             )
         warn_if_misread(mask, Sizes(key.shape[:-3], heads, tokens, tokens))
         reach = self._checked_reach(mask) if self.ring else 0
-        new, cache = self._receive(key, value, valid, reach)
+        new, cache = self._receive(key, value, valid, reach, bidirectional_prefixes(mask))
         keys, values, indices = cache.key, cache.value, cache.indices
         positions = cache._ring_positions() if self.ring else None
         spare = self.capacity - reach if isinstance(reach, int) else 1
@@ -217,16 +240,18 @@ class KVCache:
         return (scene if self.ring else scene.within(padding(kv_lengths=cache.lengths))), cache
 
     def _receive(
-        self, key: Any, value: Any, valid: Any, reach: Reach
+        self, key: Any, value: Any, valid: Any, reach: Reach = 0, prefixes: Sequence[Array] = ()
     ) -> tuple[_Arrivals, "KVCache"]:
-        self._require_fit("key", key, self.key, tokens=None)
         self._require_fit("value", value, self.value, tokens=key.shape[-3])
         require_operand("key", tuple(key.shape))
         real = arguments.valid_tokens(valid, key.shape[:-2])
+        misplaced = self._checked_layout()
         if not self.ring:
             self._require_room(key.shape[-3], valid)
         too_far = with_rank(jnp.asarray(reach >= self.capacity), self.lengths.ndim)
-        refused = self.overflowed | too_far | real.unsound_rows()
+        refused = self.overflowed | misplaced | too_far | real.unsound_rows()
+        for size in prefixes:
+            refused |= self._checked_prefix(size, real.values)
         return _write(self, key, value, real.values, refused)
 
     @default_promotion()
@@ -246,10 +271,41 @@ class KVCache:
             raise ValueError(
                 f"{name} must have shape ({expected}) for this cache, got {given.shape}."
             )
-        if jax.dtypes.canonicalize_dtype(given.dtype) != stored.dtype:
+        if dtype_of(given) != stored.dtype:
             raise TypeError(
-                f"{name} must have the cache's dtype {stored.dtype}, got {given.dtype}."
+                f"{name} must have the cache's dtype {stored.dtype}, got {given.dtype}. Make the "
+                f"cache, and any that it is restored into, with dtype={given.dtype}."
             )
+
+    def _checked_layout(self) -> Bool[Array, "*batch"]:
+        """The rows that were restored from another kind of cache. Raises if that is not traced."""
+        slots, own = self.indices.shape[-1], round_up(self.capacity, _SLOT_GROUP)
+        misplaced = _misplaced(self.indices, self.lengths, self.capacity, self.ring)
+        if slots != own:
+            came = f"{slots} slots in place of {own}"
+        elif not is_traced(misplaced) and misplaced.any():
+            row = misplaced.argmax()
+            held = (self.indices != -1).sum(-1).ravel()[row]
+            came = f"a row that keeps {held} of its {self.lengths.ravel()[row]} tokens"
+        else:
+            return misplaced
+        raise ValueError(
+            f"A KVCache with capacity={self.capacity} and ring={self.ring} got the arrays of "
+            f"another, with {came}. Restore them into a cache made like the one that was stored."
+        )
+
+    @default_promotion()
+    def _checked_prefix(self, size: Array, real: Bool[Array, "*batch T"]) -> Bool[Array, "*batch"]:
+        """The rows whose stored tokens should have seen these. Raises if that is not traced."""
+        size = with_rank(size, self.lengths.ndim)
+        is_split = (self.lengths > 0) & (self.lengths < size) & real.any(-1)
+        if not is_traced(is_split) and is_split.any():
+            raise ValueError(
+                f"mask has a bidirectional prefix of {size} real tokens, which must come in one "
+                f"call, but earlier calls brought only {self.lengths}. Pass the whole prefix at "
+                "once, or give prefix() each row's own length."
+            )
+        return is_split
 
     def _require_room(self, tokens: int, valid: Any) -> None:
         """Raises if what is not traced already shows that a row would overflow."""
@@ -272,6 +328,20 @@ class KVCache:
                 f"expected a mask within that. Join it with `& sliding_window({self.capacity})`."
             )
         return reach
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+@default_promotion()
+def _misplaced(indices: Array, lengths: Array, capacity: int, ring: bool) -> Bool[Array, "*batch"]:
+    """A row fills its first `min(lengths, capacity)` slots, and if two caches agree on that
+    number, they agree on every token's slot. Capacities differ only within the last group.
+    """
+    first = max(indices.shape[-1] - _SLOT_GROUP, 0)
+    slots = jnp.arange(first, indices.shape[-1], dtype=jnp.int32)
+    expected = slots < jnp.minimum(lengths, capacity)[..., None]
+    misplaced = ((indices[..., first:] != -1) != expected).any(-1)
+    # Fused into the write, this read would make XLA copy the indices.
+    return lax.optimization_barrier(misplaced if ring else misplaced | (lengths > capacity))
 
 
 @jax.jit

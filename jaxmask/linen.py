@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxmask._backends.choice import Implementation
 from jaxmask._cache import KVCache
-from jaxmask._call import as_mask
+from jaxmask._call import as_flax_mask
 from jaxmask._flax import layer, storage
 from jaxmask._flax.attribute import Attribute
 from jaxmask._masks.arguments import Values
@@ -52,6 +52,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     score_fn: Callable[..., Array] | None = None
     reproducible: bool = False
     implementation: Implementation | None = None
+    self_attention: bool = False
 
     def __post_init__(self) -> None:
         layer.require_default(
@@ -59,12 +60,12 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )
         for name in ("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"):
             layer.require_default(name, getattr(self, name), None, layer.FUSED)
-        for name in ("sinks", "ring"):
+        for name in ("sinks", "ring", "self_attention"):
             switch(name, getattr(self, name))
         checked_softcap(self.softcap)
         layer.check_rotary(self.rotary)
         if not isinstance(self.mask, Attribute | None):
-            object.__setattr__(self, "mask", Attribute(as_mask(self.mask)))
+            object.__setattr__(self, "mask", Attribute(as_flax_mask(self.mask)))
         super().__post_init__()
 
     @nn.compact
@@ -101,6 +102,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             operands,
             layer.joined(bound, mask, decode=self.decode),
             options,
+            is_cross=sources[0] is not inputs_q and not self.self_attention,
             cache=stored,
             valid=valid,
             rotary=self.rotary,

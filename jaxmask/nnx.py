@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxmask._backends.choice import Implementation
 from jaxmask._cache import KVCache
-from jaxmask._call import as_mask
+from jaxmask._call import as_flax_mask
 from jaxmask._flax import layer, storage
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask
@@ -34,6 +34,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             is `(*batch, tokens, heads, dim)` and `positions` `(*batch, tokens)`. Or an `nnx.RoPE`.
         sinks: Whether to learn a sink for each head, as the parameter `sinks`.
         sinks_init: Makes the sinks' first values.
+        self_attention: Says that `inputs_k` holds the queries' own tokens even where it is another
+            array than `inputs_q`, as `valid`, `input_positions` and decoding need.
         scale: See `jaxmask.attention`, as for the next four.
         softcap: A cap on the scores.
         score_fn: A change to each score.
@@ -54,6 +56,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rotary: layer.Rotary | None = None,
         sinks: bool = False,
         sinks_init: Initializer = nnx.initializers.zeros,
+        self_attention: bool = False,
         scale: float | None = None,
         softcap: float | None = None,
         score_fn: Callable[..., Array] | None = None,
@@ -66,10 +69,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             "attention_fn", self.attention_fn, nnx.dot_product_attention, layer.OWN
         )
         layer.check_rotary(rotary)
-        self.mask = nnx.data(None if mask is None else as_mask(mask))
+        self.mask = nnx.data(None if mask is None else as_flax_mask(mask))
         self.rotary, self.score_fn = rotary, score_fn
         self.scale, self.softcap = scale, checked_softcap(softcap)
         self.reproducible = reproducible
+        self.self_attention = switch("self_attention", self_attention)
         self.implementation: Implementation | None = implementation
         self.cache: nnx.Cache[KVCache] | None = nnx.data(None)
         self.sinks: nnx.Param[Array] | None = nnx.data(None)
@@ -99,7 +103,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         The arguments are Flax's, and these. `valid` is `(*batch, T)` and false for padding, which
         is hidden and takes no position. `input_positions` replace those that `rotary` gets. `bias`
-        is added to the scores. Decoding takes any number of tokens a call.
+        is added to the scores. Decoding takes any number of tokens a call, and is causal except
+        for what the mask joins by `|` to a causal part, as in `causal() | prefix(n)`.
         """
         inputs_k, inputs_v = layer.sources(inputs_q, inputs_k, inputs_v)
         if inputs_q.shape[-1] != self.in_features:
@@ -123,6 +128,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self.qkv_promote_dtype((query, key, value), dtype=self.dtype),
             layer.joined(self.mask, mask, top_left, decode=decode),
             options,
+            is_cross=inputs_k is not inputs_q and not self.self_attention,
             cache=self.cache.get_value() if decode and self.cache is not None else None,
             valid=valid,
             rotary=self.rotary,
@@ -140,7 +146,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     ) -> None:
         """Makes `self.cache` empty, for inputs of at most `(*batch, capacity, features)`.
 
-        The dtype must be that of the keys, and defaults to the module's, or else its parameters'.
+        The dtype must be that of the keys, and defaults to the module's. Without one it is the
+        parameters', but 16 bits give way to wider keys in the first call.
         """
         if len(input_shape) < 2:
             raise ValueError(
@@ -148,7 +155,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             )
         own = self.param_dtype if self.dtype is None else self.dtype
         sizes = tuple(input_shape[:-2]), input_shape[-2], self.num_kv_heads, self.head_dim
-        self.cache = nnx.Cache(KVCache.empty(*sizes, own if dtype is None else dtype, ring))
+        cache = KVCache.empty(*sizes, own if dtype is None else dtype, ring)
+        if dtype is None and self.dtype is None and cache.key.dtype.itemsize < 4:
+            cache = cache._of_any_dtype()  # The keys' dtype depends on the inputs' too.
+        self.cache = nnx.Cache(cache)
 
     def set_view(
         self,
@@ -173,7 +183,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.cache is None:
             self.init_cache((*shape, self.in_features))
         elif (*(held := self.cache.get_value()).lengths.shape, held.capacity) != shape:
-            self.init_cache((*shape, self.in_features), held.key.dtype, ring=held.ring)
+            self.init_cache((*shape, self.in_features), held._fixed_dtype, ring=held.ring)
 
     def _dropout(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None

@@ -6,12 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
-from jaxmask._call import as_mask
+from jaxmask._arrays import is_traced
+from jaxmask._call import as_flax_bias, as_flax_mask
 from jaxmask._flax import layer
 from jaxmask._flax.attribute import Attribute
-from jaxmask._masks.arbitrary import FromArray
+from jaxmask._flax.caller import calling_module
 from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection
@@ -24,8 +25,7 @@ _OPTIONS = *layer.OPTIONS, "bias", "sinks", "rotary"
 def attention_fn(mask: Mask | ArrayLike | None = None, **options: Any) -> Callable[..., Array]:
     """A hashable `attention_fn=` for Flax's own attention modules, NNX and Linen.
 
-    Flax tells the function nothing of its cache. So one query with several keys and an array for a
-    mask is taken as a step of decoding, at the last position that the array shows.
+    Under the module's `decode=True`, the query has the position of its slot in Flax's cache.
 
     Args:
         mask: Applies to every call, together with any mask that the module is called with.
@@ -43,7 +43,7 @@ def attention_fn(mask: Mask | ArrayLike | None = None, **options: Any) -> Callab
         raise TypeError(f"attention_fn takes the options {', '.join(_OPTIONS)}, got {unknown[0]}.")
     checked_softcap(options.get("softcap"))
     layer.check_rotary(options.get("rotary"))
-    return AttentionFunction(None if mask is None else as_mask(mask), options)
+    return AttentionFunction(None if mask is None else as_flax_mask(mask), options)
 
 
 class AttentionFunction(Attribute):
@@ -88,23 +88,26 @@ class AttentionFunction(Attribute):
         rotary = options.pop("rotary", None)
         if not deterministic:
             options |= layer.dropout_options(dropout_rate, dropout_rng, broadcast_dropout)
-        passed = None if mask is None else as_mask(mask)
-        if query.shape[-3] == 1 < key.shape[-3] and isinstance(passed, FromArray):
+        caller, is_one_query = calling_module(), query.shape[-3] == 1 < key.shape[-3]
+        if caller is None and is_one_query and not isinstance(mask, Mask | None):
+            placed = {"mask": self._mask, "rotary": rotary, "score_fn": options.get("score_fn")}
+            _require_no_position(placed | {"is_causal": is_causal or None})
+        if caller is not None and caller.slot is not None and is_one_query:
             layer.require_default(
                 "input_positions", input_positions, None, "Flax's cache keeps no positions"
             )
             scene = Scene(key, value, layer.joined(self._mask), options)
-            query, scene = _decoding(query, scene, passed, rotary)
+            query, scene = _decoding(query, scene, caller.slot, rotary)
+            scene = scene.within(as_flax_mask(mask))
         else:
             top_left = causal(align="top_left") if is_causal else None
-            layer.require_same_tokens(query, key, input_positions=input_positions)
+            is_cross = caller is not None and caller.is_cross
+            layer.require_same_tokens(query, key, is_cross, input_positions=input_positions)
             query, key = layer.rotated(query, key, rotary, input_positions, None)
-            scene = Scene(key, value, layer.joined(self._mask, passed, top_left), options)
-        if bias is not None:
-            own = scene.options.get("bias")
-            scene = scene._replace(
-                options=scene.options | {"bias": bias if own is None else own + bias}
-            )
+            scene = Scene(key, value, layer.joined(self._mask, mask, top_left), options)
+        if (own := scene.options.get("bias")) is not None:
+            bias = own if bias is None else own + bias
+        scene = scene._replace(options=scene.options | {"bias": as_flax_bias(bias)})
         if module is not None:
             _sow(module, scene.weights(query))
         return scene.attend(query)
@@ -113,20 +116,34 @@ class AttentionFunction(Attribute):
         return call_repr("attention_fn", self._mask, **self._options)
 
 
+def _require_no_position(options: dict[str, Any]) -> None:
+    if needing := [name for name, option in options.items() if option is not None]:
+        raise ValueError(
+            f"attention_fn's {needing[0]} needs the query's position, and got one query with an "
+            "array for a mask, which may or may not be a step of decoding. Let Flax's own module "
+            "call it, with no JAX transform in between. Or decode through a KVCache; or, if this "
+            "is no step, pass from_array(mask)."
+        )
+
+
 def _decoding(
-    query: Array, scene: Scene, filled: FromArray, rotary: layer.Rotary | None
+    query: Array, scene: Scene, slot: Int32[Array, ""], rotary: layer.Rotary | None
 ) -> tuple[Array, Scene]:
-    """Places the query at the last slot of Flax's cache that `filled` shows."""
+    """Places the query at its slot of Flax's cache."""
     *batch, _, heads, _ = query.shape
     slots = jnp.arange(scene.key.shape[-3], dtype=jnp.int32)
-    shown = filled.to_array(1, len(slots), batch=tuple(batch), heads=heads)
-    position = jnp.where(shown, slots, 0).max((-3, -1)).reshape(*batch, 1)
+    if not is_traced(slot) and slot >= len(slots):  # Flax has overwritten its last token.
+        raise ValueError(
+            f"Flax's cache got token number {slot + 1}: expected at most its length, {len(slots)}."
+        )
+    position = jnp.broadcast_to(slot, (*batch, 1))
     if rotary is not None:  # The cache holds its keys as they were projected.
         query = layer.rotate(rotary, query, position)
         scene = scene._replace(key=layer.rotate(rotary, scene.key, slots))
     keys = jnp.broadcast_to(slots, (*batch, len(slots)))
+    scene = scene._replace(failed=position[..., 0] >= len(slots))
     scene = scene.selected(Selection(position, keys, position[..., 0] + 1))
-    return query, scene.positioned(position, None, heads).within(filled)
+    return query, scene.positioned(position, None, heads)
 
 
 def _sow(module: Any, weights: Array) -> None:

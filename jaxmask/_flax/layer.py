@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._cache import KVCache
-from jaxmask._call import all_masks, as_mask
+from jaxmask._call import all_masks, as_flax_bias, as_flax_mask
+from jaxmask._lookahead import for_decoding
 from jaxmask._masks import arguments
-from jaxmask._masks.arbitrary import FromArray
 from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
 from jaxmask._mesh import specs_of, with_auto_axes
@@ -28,6 +28,11 @@ Rotary: TypeAlias = Callable[
 OPTIONS = "scale", "softcap", "score_fn", "reproducible", "implementation"
 # Why an argument of Flax's cannot be served.
 OWN, FUSED = "this module is its own", "the products are fused with the softmax"
+_IN_CROSS_ATTENTION = {
+    "valid": "To pad a memory or its queries, pass mask=padding(kv_valid, q_valid=q_valid).",
+    "input_positions": "A memory and its queries have no positions in common.",
+    "decode": "To attend to a memory, use decode=False.",
+}
 
 
 class LayerResult(NamedTuple):
@@ -45,14 +50,11 @@ def sources(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> 
 
 
 def joined(*masks: Any, decode: bool = False) -> Mask:
-    """Those of `masks` that are not None, all at once.
-
-    Flax's decoding is causal whatever array it is given. A `Mask` says everything itself.
-    """
-    given = [as_mask(mask) for mask in masks if mask is not None]
-    if decode and all(isinstance(mask, FromArray) for mask in given):
-        given.append(causal())
-    return all_masks(*given)
+    """Those of `masks` that are not None, all at once, with arrays read as Flax reads them."""
+    given = [as_flax_mask(mask) for mask in masks if mask is not None]
+    if not decode:
+        return all_masks(*given)
+    return for_decoding(all_masks(*given)) if given else causal()
 
 
 def require_default(name: str, given: Any, default: Any, reason: str) -> None:
@@ -60,12 +62,21 @@ def require_default(name: str, given: Any, default: Any, reason: str) -> None:
         raise TypeError(f"{name} must not be given, as {reason}, got {given!r}.")
 
 
-def require_same_tokens(query: Array, key: Array, **per_token: Any) -> None:
-    for name, given in per_token.items():
-        if given is not None and query.shape[-3] != key.shape[-3]:
+def require_same_tokens(query: Array, key: Array, is_cross: bool, **arguments: Any) -> None:
+    """Equal lengths do not make the keys the queries' own tokens: only the caller can say that."""
+    for name, given in arguments.items():
+        if given is None:
+            continue
+        came = f"{query.shape[-3]} queries and {key.shape[-3]} keys"
+        if is_cross:
             raise ValueError(
-                f"{name} is for queries and keys alike: expected as many of each, got "
-                f"{query.shape[-3]} queries and {key.shape[-3]} keys."
+                f"{name} is for self-attention: expected inputs_k to be None or inputs_q itself, "
+                f"got another array, with {came}. If they are the same tokens, pass one input, or "
+                f"make jaxmask's module with self_attention=True. {_IN_CROSS_ATTENTION[name]}"
+            )
+        if query.shape[-3] != key.shape[-3]:
+            raise ValueError(
+                f"{name} is for queries and keys alike: expected as many of each, got {came}."
             )
 
 
@@ -87,6 +98,7 @@ def attend(
     mask: Mask,
     options: dict[str, Any],
     *,
+    is_cross: bool,
     cache: KVCache | None = None,
     valid: Any = None,
     rotary: Rotary | None = None,
@@ -96,12 +108,15 @@ def attend(
     """Attention over projected queries, keys and values, through `cache` if there is one."""
     query, key, value = operands
     tokens = query.shape[:-2]
-    require_same_tokens(query, key, valid=valid, input_positions=input_positions)
+    require_same_tokens(query, key, is_cross, valid=valid, input_positions=input_positions)
+    # One query and one key are a step of Flax's own decoding, wherever the key comes from.
+    if (tokens[-1], key.shape[-3]) != (1, 1):
+        require_same_tokens(query, key, is_cross, decode=cache)
+    options = options | {"bias": as_flax_bias(options["bias"])}
 
     real, positions = arguments.valid_tokens(valid, tokens), None
     if cache is not None:
-        cache._require_fit("key", key, cache.key, tokens=tokens[-1])
-        cache = cache._following(key)
+        cache = cache._ready_for(key)
         positions = count_real(real.values, cache.lengths)
     elif valid is not None:
         positions = count_real(real.values, jnp.zeros(tokens[:-1], jnp.int32))

@@ -26,7 +26,10 @@ def _from_dict(target: KVCache, stored: dict[str, Any]) -> KVCache:
                 f"A stored KVCache's {name} must have the target's shape {array.shape}, got "
                 f"{np.shape(stored[name])}."
             )
-    return replace(target, **stored)
+    restored = replace(target, **stored)
+    if all(isinstance(array, np.ndarray | jax.Array) for array in stored.values()):
+        restored._checked_layout()
+    return restored
 
 
 def register() -> None:
