@@ -67,7 +67,7 @@ def tree(parents: Int[ArrayLike, " nodes"], prefix_length: Int[ArrayLike, ""]) -
     def node(position: Array) -> Array:
         return jnp.maximum(position - prefix_length, 0)
 
-    ancestors = jm.from_fn(lambda b, h, p, r: sees[node(p), node(r)])
+    ancestors = jm.from_fn(lambda b, h, p, r: sees[node(p), node(r)], by="position")
     return jm.causal() & (jm.prefix(prefix_length) | ancestors)
 
 

@@ -20,6 +20,10 @@ import numpy as np
 import jaxmask as jm
 
 
+class Unclear(Exception):
+    """A mask's parts disagree on where the queries are, and jaxmask must refuse it."""
+
+
 class Grid(NamedTuple):
     """Sizes, and any positions that replace the default ones."""
 
@@ -29,8 +33,12 @@ class Grid(NamedTuple):
     heads: int = 1
     q_positions: np.ndarray | None = None
     kv_positions: np.ndarray | None = None
+    slots: np.ndarray | None = None  # Where a `from_attention_mask` puts the queries.
+    is_in_doubt: bool = False
 
     def positions(self, align="bottom_right"):
+        if self.is_in_doubt and self.q_positions is None and align == "bottom_right":
+            raise Unclear
         q_default = np.arange(self.T) + (0 if align == "top_left" else self.S - self.T)
         p = q_default if self.q_positions is None else self.q_positions
         r = np.arange(self.S) if self.kv_positions is None else self.kv_positions
@@ -42,6 +50,14 @@ class Rule:
     text: str
     mask: Callable[[], jm.Mask]
     on: Callable[[Grid], np.ndarray]
+    placings: tuple = ()  # For each part that says where the queries are: its slots, or None.
+
+    def is_clear(self, T, S, batch=(), heads=1):
+        try:
+            self.visible(T, S, batch, heads)
+        except Unclear:
+            return False
+        return True
 
     def visible(self, T, S, batch=(), heads=1):
         """Bool `(*batch, heads or 1, T, S)`, with only the batch dims that the rule depends on."""
@@ -57,27 +73,38 @@ class Rule:
         return _combine(f"({self} | {other})", operator.or_, self, other)
 
     def __invert__(self):
-        return _combine(f"~{self}", operator.invert, self)
+        return Rule(f"~{self}", lambda: ~self.mask(), lambda grid: ~self.on(grid), self.placings)
 
     def with_positions(self, q=None, kv=None):
         def on(grid):
             present = True
             if q is not None:
-                grid, present = grid._replace(q_positions=q), present & (_per_query(q) >= 0)
+                grid = grid._replace(q_positions=q, is_in_doubt=False)
+                present = present & (_per_query(q) >= 0)
             if kv is not None:
                 grid, present = grid._replace(kv_positions=kv), present & (_per_key(kv) >= 0)
             return self.on(grid) & present
 
         text = f"({self}).with_positions({q!r}, {kv!r})"
-        return Rule(text, lambda: self.mask().with_positions(q=q, kv=kv), on)
+        placings = self.placings if q is None else (None,)
+        return Rule(text, lambda: self.mask().with_positions(q=q, kv=kv), on, placings)
 
 
-def _combine(text, operation, *rules):
-    return Rule(
-        text,
-        lambda: operation(*(rule.mask() for rule in rules)),
-        lambda grid: operation(*(rule.on(grid) for rule in rules)),
-    )
+def _combine(text, operation, left, right):
+    placings = left.placings + right.placings
+    slots = [at for at in placings if at is not None]
+
+    def on(grid):
+        present, is_free = True, grid.q_positions is None
+        if len(slots) == 1:
+            grid = grid._replace(slots=slots[0], is_in_doubt=False)
+            if is_free:
+                grid, present = grid._replace(q_positions=slots[0]), _per_query(slots[0]) >= 0
+        elif is_free and (slots or (placings and grid.T != grid.S)):
+            grid = grid._replace(is_in_doubt=True)
+        return operation(left.on(grid), right.on(grid)) & present
+
+    return Rule(text, lambda: operation(left.mask(), right.mask()), on, placings)
 
 
 def _meaning_of_mask(meaning):
@@ -90,6 +117,7 @@ def _meaning_of_mask(meaning):
             f"{name}({', '.join(shown)})",
             functools.partial(getattr(jm, name), *args, **kwargs),
             lambda grid: meaning(grid, *args, **kwargs),
+            (None,) * (kwargs.get("align") == "top_left"),
         )
 
     return make_rule
@@ -137,7 +165,7 @@ def chunked(grid, size):
 
 @_meaning_of_mask
 def prefix(grid, n):
-    _, r = grid.positions()
+    _, r = grid.positions("top_left")  # It does not matter where the queries are.
     return r < _per_row(n)
 
 
@@ -166,21 +194,30 @@ def from_array(grid, array):
     return np.asarray(array) == 1
 
 
-@_meaning_of_mask
-def from_attention_mask(grid, attention_mask, cache_positions):
-    beyond = grid.S - attention_mask.shape[-1]
-    real = np.pad(attention_mask != 0, [(0, 0), (0, beyond)], constant_values=True)
-    return (np.arange(grid.S) <= _per_query(cache_positions)) & _per_key(real)
+def from_attention_mask(attention_mask, cache_positions):
+    def on(grid):
+        beyond = grid.S - attention_mask.shape[-1]
+        real = np.pad(attention_mask != 0, [(0, 0), (0, beyond)], constant_values=True)
+        return (np.arange(grid.S) <= _per_query(cache_positions)) & _per_key(real)
+
+    return Rule(
+        f"from_attention_mask({attention_mask!r}, {cache_positions!r})",
+        lambda: jm.from_attention_mask(attention_mask, cache_positions),
+        on,
+        (cache_positions,),
+    )
 
 
-def from_fn(function, *tables):
+def from_fn(function, *tables, by=None):
     """`function(b, h, p, r, *tables)` must run on NumPy's arrays as well as on JAX's."""
 
     def mask():
         closed_over = [jnp.asarray(table) for table in tables]
-        return jm.from_fn(lambda b, h, p, r: function(b, h, p, r, *closed_over))
+        return jm.from_fn(lambda b, h, p, r: function(b, h, p, r, *closed_over), by=by)
 
     def on(grid):
+        if by == "index":
+            grid = grid._replace(q_positions=grid.slots, kv_positions=None)
         b = _per_row(np.arange(math.prod(grid.batch)).reshape(grid.batch))
         return function(b, np.arange(grid.heads)[:, None, None], *grid.positions(), *tables)
 

@@ -94,4 +94,5 @@ def expressions(T, S, max_leaves=5, with_pairs=True):
     leaves = (
         _ranges(T, S) | _token_values(T, S) | (pair_masks(T, S) if with_pairs else st.nothing())
     )
-    return st.recursive(leaves, extend, max_leaves=max_leaves)
+    drawn = st.recursive(leaves, extend, max_leaves=max_leaves)
+    return drawn.filter(lambda rule: rule.is_clear(T, S, (BATCH,), HEADS))

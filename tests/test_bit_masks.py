@@ -34,8 +34,7 @@ def assert_matches(array, rule):
 
 RULES = {
     "int64": from_array(FLAGS.astype(np.int64)),
-    "float32": from_array(FLAGS.astype(np.float32)),
-    "bfloat16": from_array(jnp.asarray(FLAGS.astype(jnp.bfloat16))),
+    "uint8": from_array(jnp.asarray(FLAGS.astype(np.uint8))),
     "lists": from_array(FLAGS[0, 0].tolist()),
     "keys_alone": from_array(FLAGS[0, 0, 0]),
     "for_each_head": from_array(FLAGS[0]),
@@ -75,7 +74,8 @@ def test_a_function_gets_int32_and_the_index_into_the_flattened_batch():
 
 
 @pytest.mark.parametrize(
-    ("shape", "expected"), [((T, S), (1, 1)), ((HEADS, 1, S), (1, HEADS)), ((3, 1, T, 1), (3, 1))]
+    ("shape", "expected"),
+    [((T, S), (1, 1)), ((1, HEADS, 1, S), (1, HEADS)), ((3, 1, T, 1), (3, 1))],
 )
 def test_the_dense_form_keeps_dims_of_one(shape, expected):
     mask = jm.from_array(np.ones(shape, bool))
@@ -144,9 +144,9 @@ def test_functions_that_differ_only_inside_an_inner_jit_share_no_trace():
 
 def test_a_traced_additive_array_spoils_the_bias():
     to_bias = quick_jit(lambda array: jm.from_array(array).to_bias(T, S, jnp.float32))
-    flags = FLAGS.astype(np.float32)
+    flags = FLAGS.astype(np.int32)
     np.testing.assert_array_equal(to_bias(flags) == 0, FLAGS)
-    assert np.isnan(to_bias(np.where(FLAGS, 0, -np.inf).astype(np.float32))).all()
+    assert np.isnan(to_bias(np.where(FLAGS, 0, -10_000).astype(np.int32))).all()
 
 
 def test_a_function_mask_survives_a_deep_copy():

@@ -157,7 +157,7 @@ def test_a_query_that_sees_nothing_gives_zeros_where_jax_gives_the_mean():
         ({"key_value_seq_lengths": [-1]}, ValueError, "key_value_seq_lengths.*got -1"),
         ({"query_seq_lengths": [1, 1]}, ValueError, r"query_seq_lengths has shape \(2,\).*\(1,\)"),
         ({"implementation": "flash"}, ValueError, "implementation.*flash"),
-        ({"implementation": "cudnn"}, ValueError, "pallas.*cannot serve"),
+        ({"implementation": "pallas"}, ValueError, "pallas.*cannot serve"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

@@ -51,7 +51,7 @@ def every_mask(B, T, S, heads):
         & jm.from_array(ones(B, heads, T, S))
         & jm.from_array(ones(B, heads, T, 1))
         & jm.from_array(ones(B, heads, 1, S))
-        & jm.from_fn(lambda b, h, p, r: table[b, r] + h > p)
+        & jm.from_fn(lambda b, h, p, r: table[b, r] + h > p, by="index")
         & jm.from_attention_mask(ones(B, S), ones(T))
         & jm.PackedMask(np.ones((B, heads, T, -(-S // 32)), np.uint32), S)
     )

@@ -82,7 +82,7 @@ def test_masked_scores(backend, name):
 @not_interpreted
 def test_vmap_of_masked_scores_over_traced_arrays_one_of_them_additive(backend):
     x, flags = backend.inputs(20, 40), holes(20, 40)
-    arrays = np.float32([flags, np.where(flags, 0, -np.inf)])
+    arrays = np.int32([flags, np.where(flags, 0, -10_000)])
     score = functools.partial(jm.masked_scores, x.q, x.k, implementation=backend.name)
     good, spoiled = quick_jit(jax.vmap(score))(arrays)
     expected = np.where(flags, oracle.Scores(x.q, x.k).values, -np.inf)
@@ -139,6 +139,6 @@ def test_apply_mask(rule, float_dtype, options):
 
 def test_apply_mask_reads_a_traced_array_as_flags_and_never_as_a_bias():
     scores, flags, apply_mask = normal(2, 5, 9), holes(5, 9), quick_jit(jm.apply_mask)
-    masked = np.asarray(apply_mask(scores, np.float32(flags)))
+    masked = np.asarray(apply_mask(scores, np.int32(flags)))
     np.testing.assert_array_equal(masked, np.where(flags, scores, -np.inf), strict=True)
-    assert np.isnan(apply_mask(scores, np.float32(np.where(flags, 0, -np.inf)))).all()
+    assert np.isnan(apply_mask(scores, np.int32(np.where(flags, 0, -10_000)))).all()

@@ -80,7 +80,8 @@ OF_TOKENS = {
     "absent_in_an_inverse": (~causal()).with_positions(Q_AT, KV_AT),
     "inverse_of_absent": ~causal().with_positions(Q_AT, KV_AT),
     "lengths_ignore_positions": padding(q_lengths=3, kv_lengths=5).with_positions(Q_AT, KV_AT),
-    "positions_stay_in_their_part": causal().with_positions(Q_AT, KV_AT) | window(0, 0),
+    "positions_stay_in_their_part": causal().with_positions(Q_AT, KV_AT)
+    | window(0, 0, align="top_left"),
     "inner_positions_win": causal().with_positions(q=Q_AT).with_positions(Q_AT[::-1], KV_AT),
     "huge_positions": (window(2, 3) & ~chunked(5) | window(0, INT_MAX)).with_positions(
         INT_MAX - 6 + Q_AT, INT_MAX - 6 + KV_AT

@@ -24,7 +24,7 @@ CASES = {
     "unordered_and_negative": (holes(3, 7), np.array([5, -1, 0, 5]), 7),
     "no_flags": (holes(2, 0), np.array([1, 2]), 4),
     "one_flag_does_not_broadcast": (np.array([[0], [1]]), np.array([1, 2]), 4),
-    "any_other_value_is_real": (np.array([[2, 0, -1, 256]]), np.arange(4), 4),
+    "any_positive_value_is_real": (np.array([[2, 0, 1, 256]]), np.arange(4), 4),
 }
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
@@ -21,9 +20,9 @@ from jaxmask._masks.frame import INT_MAX, Frame, Sizes
 from jaxmask._masks.placing import Placing, placed
 from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
-from jaxmask._masks.sizing import evaluated_at, require_one_reading
+from jaxmask._masks.sizing import evaluated_at, require_one_reading, spec_of
 from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
-from jaxmask._mesh import AxisNames, explicit_axes, with_auto_axes
+from jaxmask._mesh import with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
 
@@ -78,23 +77,6 @@ class Mask:
                 f"The arrays of {self!r} have the batch shapes {[s[:-1] for s in shapes]} and the "
                 f"heads {[s[-1] for s in shapes]}: expected them to broadcast together."
             ) from None
-
-    def _spec(self, sizes: Sizes) -> PartitionSpec:
-        """Along which Explicit axes the mask's arrays split their first batch dim and their heads.
-
-        It goes by their sizes. A mistake would cost only communication.
-        """
-
-        def axes(dim: int, size: int, taken: AxisNames) -> AxisNames:
-            arrays = (x for x in jax.tree.leaves(self) if x.ndim >= max(-dim, 1))
-            found = (explicit_axes(x)[dim] for x in arrays if x.shape[dim] == size)
-            return next((own for own in found if own and not set(own) & set(taken)), ())
-
-        first, *others = sizes.batch_shape or (1,)
-        batch = axes(0, first, ())
-        return PartitionSpec(
-            batch or None, *[None] * len(others), axes(-3, sizes.heads, batch) or None
-        )
 
     def _parts(self) -> list["Mask"]:
         return [part for part in vars(self).values() if isinstance(part, Mask)]
@@ -214,7 +196,7 @@ class Mask:
             visible = dense(mask._term(Frame.of(sizes, by_key=False)), *sizes[2:])
             return mask._none_if_unsound(sizes.unflatten(visible))
 
-        return with_auto_axes(evaluate, self, like=lambda: self._spec(sizes))
+        return with_auto_axes(evaluate, self, like=lambda: spec_of(self, sizes))
 
     def to_bias(
         self,

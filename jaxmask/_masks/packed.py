@@ -19,6 +19,7 @@ from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.placing import Placing
 from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
+from jaxmask._masks.sizing import spec_of
 from jaxmask._mesh import with_auto_axes
 from jaxmask._promotion import default_promotion
 
@@ -197,7 +198,7 @@ def pack(mask: Mask, sizes: Sizes, is_for_any_batch: bool) -> PackedMask:
         words = terms.packed(term, sizes.q_len, sizes.kv_len).swapaxes(2, 3)
         return mask._none_if_unsound(lax.bitcast_convert_type(sizes.unflatten(words), jnp.uint32))
 
-    words = with_auto_axes(words_of, mask, like=lambda: mask._spec(sizes))
+    words = with_auto_axes(words_of, mask, like=lambda: spec_of(mask, sizes))
     arrays = tuple(x for x in mask._pair_arrays() if is_for_any_batch and len(x.shape) in (2, 3))
     origin = _Origin(arrays)
     if sizes.q_len != sizes.kv_len:

@@ -11,6 +11,7 @@ from jaxmask._device import default_device
 from jaxmask._masks.base import Mask, Reach, method_repr
 from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.selection import Selection
+from jaxmask._masks.sizing import spec_of
 from jaxmask._masks.terms import Span, Term, is_regular
 from jaxmask._mesh import mesh_of, no_mesh, with_auto_axes
 from jaxmask._planning.tile_shapes import LONG, Kind, TileShape, shapes_for
@@ -105,7 +106,7 @@ def make_plan(mask: Mask, sizes: Sizes) -> Plan:
     plan = functools.partial(_plan_ahead, sizes=sizes, **where)
 
     def specs() -> Visibility:
-        (batch, *_, heads), bare = mask._spec(sizes), jax.tree.map(_without_sharding, mask)
+        (batch, *_, heads), bare = spec_of(mask, sizes), jax.tree.map(_without_sharding, mask)
         with no_mesh():
             shapes = jax.eval_shape(plan, bare)
         return jax.tree.map(
