@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxmask._backends.choice import Implementation
 from jaxmask._cache import KVCache
 from jaxmask._call import as_flax_mask
-from jaxmask._flax import layer, storage
+from jaxmask._flax import layer, linen_parameters, storage
 from jaxmask._flax.attribute import Attribute
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask
@@ -44,12 +44,12 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     num_kv_heads: int | None = None
     ring: bool = False
     mask: Mask | ArrayLike | Attribute | None = None
-    rotary: layer.Rotary | None = None
+    rotary: layer.Rotary | Attribute | None = None
     sinks: bool = False
     sinks_init: Initializer = nn.initializers.zeros
     scale: float | None = None
     softcap: float | None = None
-    score_fn: Callable[..., Array] | None = None
+    score_fn: Callable[..., Array] | Attribute | None = None
     reproducible: bool = False
     implementation: Implementation | None = None
     self_attention: bool = False
@@ -63,7 +63,10 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         for name in ("sinks", "ring", "self_attention"):
             switch(name, getattr(self, name))
         checked_softcap(self.softcap)
-        layer.check_rotary(self.rotary)
+        layer.check_rotary(_inside(self.rotary))
+        for name in ("rotary", "score_fn"):
+            if callable(function := getattr(self, name)) and not isinstance(function, nn.Module):
+                object.__setattr__(self, name, Attribute(function))
         if not isinstance(self.mask, Attribute | None):
             object.__setattr__(self, "mask", Attribute(as_flax_mask(self.mask)))
         super().__post_init__()
@@ -91,21 +94,21 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         operands = self._project(inputs_q, *sources)
 
         options = layer.options_of(self) | self._dropout(deterministic, dropout_rng)
-        options["bias"] = bias
+        options |= {"bias": bias, "score_fn": _inside(self.score_fn)}
+        linen_parameters.make(self, options["score_fn"], operands[0].dtype)
         if self.sinks:
             options["sinks"] = self.param(
                 "sinks", self.sinks_init, (self.num_heads,), self.param_dtype
             )
         stored = self._cache(operands[1]) if self.decode else None
-        bound = self.mask.tree if isinstance(self.mask, Attribute) else None
         out, cache, weights = layer.attend(
             operands,
-            layer.joined(bound, mask, decode=self.decode),
+            layer.joined(_inside(self.mask), mask, decode=self.decode),
             options,
             is_cross=sources[0] is not inputs_q and not self.self_attention,
             cache=stored,
             valid=valid,
-            rotary=self.rotary,
+            rotary=_inside(self.rotary),
             input_positions=input_positions,
             with_weights=sow_weights,
         )
@@ -182,3 +185,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
 class MultiHeadAttention(MultiHeadDotProductAttention):
     """The same module under Linen's other name, from which it names parameters in a parent."""
+
+
+def _inside(attribute: Any) -> Any:
+    return attribute.tree if isinstance(attribute, Attribute) else attribute

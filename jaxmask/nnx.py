@@ -1,5 +1,6 @@
 """Flax NNX modules on jaxmask's attention."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxmask._backends.choice import Implementation
 from jaxmask._cache import KVCache
-from jaxmask._call import as_flax_mask
-from jaxmask._flax import layer, storage
+from jaxmask._flax import closures, layer, storage
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
@@ -25,7 +25,8 @@ storage.register()
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """`flax.nnx.MultiHeadAttention` that takes a `Mask`, and decodes through a `KVCache`.
 
-    It has Flax's constructor arguments and parameter tree, so checkpoints load either way.
+    It has Flax's constructor arguments and parameter tree, so checkpoints load either way. The
+    variables that an option is, or refers to, become part of its state, and train.
 
     Args:
         *args: As in Flax: `num_heads`, `in_features` and so on.
@@ -52,12 +53,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def __init__(
         self,
         *args: Any,
-        mask: Mask | ArrayLike | None = None,
+        mask: Mask | ArrayLike | nnx.Variable[Array] | None = None,
         rotary: layer.Rotary | None = None,
         sinks: bool = False,
         sinks_init: Initializer = nnx.initializers.zeros,
         self_attention: bool = False,
-        scale: float | None = None,
+        scale: float | nnx.Variable[Array] | None = None,
         softcap: float | None = None,
         score_fn: Callable[..., Array] | None = None,
         reproducible: bool = False,
@@ -69,7 +70,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             "attention_fn", self.attention_fn, nnx.dot_product_attention, layer.OWN
         )
         layer.check_rotary(rotary)
-        self.mask = nnx.data(None if mask is None else as_flax_mask(mask))
+        self.mask = mask
         self.rotary, self.score_fn = rotary, score_fn
         self.scale, self.softcap = scale, checked_softcap(softcap)
         self.reproducible = reproducible
@@ -80,6 +81,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if switch("sinks", sinks):
             shape = (self.num_heads,)
             self.sinks = nnx.Param(sinks_init(kwargs["rngs"].params(), shape, self.param_dtype))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "mask" and not isinstance(value, dataclasses.Field):
+            value = nnx.data(layer.bound_mask(value))
+        elif name in ("rotary", "score_fn") and callable(value):
+            value = closures.held(value)
+            value = nnx.data(value) if closures.has_state(value) else nnx.static(value)
+        super().__setattr__(name, value)
 
     def __call__(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
@@ -121,17 +130,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
 
-        options = layer.options_of(self) | self._dropout(deterministic, rngs)
-        options |= {"bias": bias, "sinks": None if self.sinks is None else self.sinks[...]}
+        own = {name: getattr(self, name) for name in ("mask", "rotary", "sinks")}
+        options = closures.all_opened(layer.options_of(self) | own | {"bias": bias})
+        bound, rotary = options.pop("mask"), options.pop("rotary")
+        options |= self._dropout(deterministic, rngs)
         top_left = causal(align="top_left") if is_causal else None
         out, cache, weights = layer.attend(
             self.qkv_promote_dtype((query, key, value), dtype=self.dtype),
-            layer.joined(self.mask, mask, top_left, decode=decode),
+            layer.joined(bound, mask, top_left, decode=decode),
             options,
             is_cross=inputs_k is not inputs_q and not self.self_attention,
             cache=self.cache.get_value() if decode and self.cache is not None else None,
             valid=valid,
-            rotary=self.rotary,
+            rotary=rotary,
             input_positions=input_positions,
             with_weights=sow_weights,
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmask._arrays import is_traced
 from jaxmask._call import as_flax_bias, as_flax_mask
-from jaxmask._flax import layer
+from jaxmask._flax import closures, layer, linen_parameters
 from jaxmask._flax.attribute import Attribute
 from jaxmask._flax.caller import calling_module
 from jaxmask._masks.base import Mask, call_repr
@@ -25,7 +26,8 @@ _OPTIONS = *layer.OPTIONS, "bias", "sinks", "rotary"
 def attention_fn(mask: Mask | ArrayLike | None = None, **options: Any) -> Callable[..., Array]:
     """A hashable `attention_fn=` for Flax's own attention modules, NNX and Linen.
 
-    Under the module's `decode=True`, the query has the position of its slot in Flax's cache.
+    Under the module's `decode=True`, the query has the position of its slot in Flax's cache. In
+    NNX, the variables that an option is, or refers to, become part of the module's state.
 
     Args:
         mask: Applies to every call, together with any mask that the module is called with.
@@ -43,15 +45,16 @@ def attention_fn(mask: Mask | ArrayLike | None = None, **options: Any) -> Callab
         raise TypeError(f"attention_fn takes the options {', '.join(_OPTIONS)}, got {unknown[0]}.")
     checked_softcap(options.get("softcap"))
     layer.check_rotary(options.get("rotary"))
-    return AttentionFunction(None if mask is None else as_flax_mask(mask), options)
+    held = {"mask": layer.bound_mask(mask)} | {n: closures.held(x) for n, x in options.items()}
+    if not closures.has_state(held):
+        return AttentionFunction(held)
+    from flax import nnx  # Loaded by now, as it has variables.
+
+    return nnx.register_data_type(WithState)(held)
 
 
 class AttentionFunction(Attribute):
     """Equal if built alike, so that a module made again is not traced again."""
-
-    def __init__(self, mask: Mask | None, options: dict[str, Any]) -> None:
-        super().__init__((mask, options))
-        self._mask, self._options = mask, options
 
     # Linen passes only the arguments that are named here.
     def __call__(
@@ -84,19 +87,21 @@ class AttentionFunction(Attribute):
         dtype = jnp.result_type(query, key, value) if dtype is None else dtype
         query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
 
-        options = dict(self._options)
-        rotary = options.pop("rotary", None)
+        options = closures.all_opened(self.tree)
+        bound, rotary = options.pop("mask"), options.pop("rotary", None)
         if not deterministic:
             options |= layer.dropout_options(dropout_rate, dropout_rng, broadcast_dropout)
         caller, is_one_query = calling_module(), query.shape[-3] == 1 < key.shape[-3]
+        if caller is not None and not caller.is_nnx:
+            linen_parameters.make(caller.module, options.get("score_fn"), dtype)
         if caller is None and is_one_query and not isinstance(mask, Mask | None):
-            placed = {"mask": self._mask, "rotary": rotary, "score_fn": options.get("score_fn")}
+            placed = {"mask": bound, "rotary": rotary, "score_fn": options.get("score_fn")}
             _require_no_position(placed | {"is_causal": is_causal or None})
         if caller is not None and caller.slot is not None and is_one_query:
             layer.require_default(
                 "input_positions", input_positions, None, "Flax's cache keeps no positions"
             )
-            scene = Scene(key, value, layer.joined(self._mask), options)
+            scene = Scene(key, value, layer.joined(bound), options)
             query, scene = _decoding(query, scene, caller.slot, rotary)
             scene = scene.within(as_flax_mask(mask))
         else:
@@ -104,7 +109,7 @@ class AttentionFunction(Attribute):
             is_cross = caller is not None and caller.is_cross
             layer.require_same_tokens(query, key, is_cross, input_positions=input_positions)
             query, key = layer.rotated(query, key, rotary, input_positions, None)
-            scene = Scene(key, value, layer.joined(self._mask, mask, top_left), options)
+            scene = Scene(key, value, layer.joined(bound, mask, top_left), options)
         if (own := scene.options.get("bias")) is not None:
             bias = own if bias is None else own + bias
         scene = scene._replace(options=scene.options | {"bias": as_flax_bias(bias)})
@@ -113,7 +118,29 @@ class AttentionFunction(Attribute):
         return scene.attend(query)
 
     def __repr__(self) -> str:
-        return call_repr("attention_fn", self._mask, **self._options)
+        options = dict(self.tree)
+        return call_repr("attention_fn", options.pop("mask"), **options)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class WithState(AttentionFunction):
+    """A pytree of the options that have NNX variables, which Flax's module then keeps as data."""
+
+    def __init__(self, options: dict[str, Any], rest: Attribute | None = None) -> None:
+        if rest is None:
+            rest = Attribute({n: x for n, x in options.items() if not closures.has_state(x)})
+        super().__init__(options | rest.tree)
+        self._rest = rest
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        names = tuple(sorted(self.tree.keys() - self._rest.tree.keys()))
+        children = [(jax.tree_util.GetAttrKey(name), self.tree[name]) for name in names]
+        return children, (names, self._rest)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "WithState":
+        names, rest = static
+        return cls(dict(zip(names, children, strict=True)), rest)
 
 
 def _require_no_position(options: dict[str, Any]) -> None:

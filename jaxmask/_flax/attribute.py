@@ -1,7 +1,11 @@
 """`Attribute`: a pytree in a form that can be a static attribute of a Flax module."""
 
+import dataclasses
 import functools
 import hashlib
+import types
+import uuid
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,6 +13,8 @@ import jax
 import numpy as np
 
 from jaxmask._arrays import is_traced
+
+_tokens: dict[int, uuid.UUID] = {}
 
 
 class Attribute:
@@ -38,8 +44,29 @@ class Attribute:
 
 
 def _content(leaf: Any) -> Hashable:
-    if not isinstance(leaf, jax.Array | np.ndarray):
-        return leaf
-    if is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
-        return id(leaf)
-    return leaf.shape, leaf.dtype, hashlib.blake2b(np.asarray(leaf).tobytes()).digest()
+    if isinstance(leaf, jax.Array | np.ndarray):
+        if is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
+            return _token(leaf)
+        return leaf.shape, leaf.dtype, hashlib.blake2b(np.asarray(leaf).tobytes()).digest()
+    if isinstance(leaf, types.MethodType):
+        return _token(leaf.__self__), _token(leaf.__func__)
+    is_linen_module = hasattr(leaf, "is_initializing")
+    if is_linen_module or type(leaf).__eq__ is object.__eq__:
+        return _token(leaf)
+    if dataclasses.is_dataclass(leaf):
+        values = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
+        return type(leaf), Attribute(values)._identity
+    if not isinstance(leaf, Hashable):
+        return _token(leaf)
+    return (leaf, repr(leaf)) if isinstance(leaf, int | float) else leaf  # hash(-1) == hash(-2)
+
+
+def _token(x: Any) -> Hashable:
+    """As `id(x)`, but a later object at the same address, such as a new closure, gets another."""
+    if id(x) not in _tokens:
+        try:
+            weakref.finalize(x, _tokens.pop, id(x))
+        except TypeError:
+            return uuid.uuid4()
+        _tokens[id(x)] = uuid.uuid4()
+    return _tokens[id(x)]

@@ -16,6 +16,7 @@ _NNX, _LINEN = "flax.nnx.nn.attention", "flax.linen.attention"
 
 class Caller(NamedTuple):
     module: Any
+    is_nnx: bool
     is_cross: bool
     slot: Int32[Array, ""] | None  # Where a decoding module has just stored its token.
 
@@ -39,4 +40,5 @@ def _of_call(arguments: Any, *, is_nnx: bool) -> Caller:
         stored = module.cache_index[...] if is_nnx else module.get_variable("cache", "cache_index")
         slot = jnp.asarray(stored, jnp.int32) - 1
     inputs_k = arguments["inputs_k"]
-    return Caller(module, inputs_k is not None and inputs_k is not arguments["inputs_q"], slot)
+    is_cross = inputs_k is not None and inputs_k is not arguments["inputs_q"]
+    return Caller(module, is_nnx, is_cross, slot)

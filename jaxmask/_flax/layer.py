@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmask._cache import KVCache
 from jaxmask._call import all_masks, as_flax_bias, as_flax_mask
+from jaxmask._flax import closures
 from jaxmask._lookahead import for_decoding
 from jaxmask._masks import arguments
 from jaxmask._masks.base import Mask
@@ -47,6 +48,13 @@ def sources(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> 
         raise ValueError("inputs_k must be given if inputs_v is, got None.")
     inputs_k = inputs_q if inputs_k is None else inputs_k
     return inputs_k, inputs_k if inputs_v is None else inputs_v
+
+
+def bound_mask(mask: Any) -> Any:
+    """A constructor's `mask`, in the form that an NNX module keeps."""
+    if mask is None or closures.is_variable(mask):
+        return mask
+    return closures.held(as_flax_mask(mask))
 
 
 def joined(*masks: Any, decode: bool = False) -> Mask:

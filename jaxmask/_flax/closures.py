@@ -1,0 +1,195 @@
+"""Makes the parameters that an option closes over part of the module that has the option.
+
+An NNX transform copies a module's variables, but a function goes on referring to the old ones: it
+would get no gradient and stale values. So `held` puts them into the module's state, and
+`all_opened` gives the function back with the module's current ones in their place.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxmask._flax import references
+from jaxmask._flax.references import ENCLOSING, UNSET, Path
+from jaxmask._masks.base import Mask
+from jaxmask._planning.plan import Plan
+from jaxmask._pytree import pytree
+
+_Mask = TypeVar("_Mask", bound=Mask)
+
+
+def _nnx() -> Any:
+    """None if it is not loaded, and so has no variables."""
+    return sys.modules.get("flax.nnx")
+
+
+def _is_nnx(x: Any, *kinds: str) -> bool:
+    return (nnx := _nnx()) is not None and isinstance(x, tuple(getattr(nnx, k) for k in kinds))
+
+
+def is_variable(x: Any) -> bool:
+    return _is_nnx(x, "Variable")
+
+
+def has_state(option: Any) -> bool:
+    """Whether an option, as `held` gives it, must be data in an NNX module."""
+
+    def is_state(x: Any) -> bool:
+        return isinstance(x, Closure) or _is_nnx(x, "Variable", "Pytree")
+
+    return any(map(is_state, jax.tree.leaves(option, is_leaf=is_state)))
+
+
+def held(option: Any) -> Any:
+    """The option in the form that a module keeps, which is itself unless it refers to variables."""
+    if isinstance(option, Mask):
+        return _map_parts(
+            option, lambda x: Remade(Closure(x._remake)), lambda x: "_remake" in vars(x)
+        )
+    if not callable(option) or _is_nnx(option, "Variable", "Pytree") or isinstance(option, Closure):
+        return option
+    return Closure(option) if references.find(option) else option
+
+
+def all_opened(options: dict[str, Any]) -> dict[str, Any]:
+    """The options in the form that `attention` takes."""
+    return {name: _opened(name, option) for name, option in options.items()}
+
+
+def _opened(name: str, option: Any) -> Any:
+    if is_variable(option):
+        return option[...]
+    if isinstance(option, Mask):
+        return _map_parts(option, lambda x: x.make.opened(name)(), lambda x: isinstance(x, Remade))
+    if isinstance(option, Closure):
+        return option.opened(name)
+    if callable(option) and not _is_nnx(option, "Pytree"):
+        _require_no_variables(name, option)
+    return option
+
+
+def remembering(mask: _Mask, remake: Callable[[], Mask]) -> _Mask:
+    """Lets a module make `mask` again, if `remake` refers to variables that it may come to hold."""
+    if _variables(remake):
+        object.__setattr__(mask, "_remake", remake)  # No field: JAX's copies must not keep tracers.
+    return mask
+
+
+class _Source:
+    """A function, and the variables that it referred to when it was flattened."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.variables = function, _variables(function)
+
+    def _identity(self) -> tuple[Any, ...]:
+        return id(self.function), *((path, id(x)) for path, x in self.variables.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Source) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __deepcopy__(self, memo: Any) -> "_Source":
+        return self  # Only its structure is read. A bound method would copy the whole model.
+
+    def names(self) -> list[str]:
+        """In the state, each variable has the name that the code has for it."""
+        names: list[str] = []
+        for path in self.variables:
+            name = next((key for _, key in reversed(path) if isinstance(key, str)), "argument")
+            names.append(f"{name}_{len(names)}" if name in names else name)
+        return names
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Closure(references.Holder):
+    """A function as a pytree of its variables.
+
+    They are looked up whenever it is flattened, as Python looks names up in every call. Only a
+    copy that has other variables keeps its own.
+    """
+
+    def __init__(self, function: Any, own: tuple[_Source, list[Any]] | None = None) -> None:
+        self.function, self._own = function, own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.opened("The function")(*args, **kwargs)
+
+    def opened(self, name: str) -> Any:
+        source, variables = self._contents()
+        new = dict(zip(source.variables, variables, strict=True))
+        # Whatever a copy without them still refers to cannot be replaced.
+        _require_no_variables(name, references.replaced(self.function, dict.fromkeys(new)), self)
+        return references.replaced(self.function, new)
+
+    def _contents(self) -> tuple[_Source, list[Any]]:
+        if self._own is not None:
+            return self._own
+        source = _Source(self.function)
+        return source, list(source.variables.values())
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Source]:
+        source, variables = self._contents()
+        keys = map(jax.tree_util.GetAttrKey, source.names())
+        return list(zip(keys, variables, strict=True)), source
+
+    @classmethod
+    def tree_unflatten(cls, source: _Source, variables: Any) -> "Closure":
+        is_same = all(a is b for a, b in zip(variables, source.variables.values(), strict=True))
+        return cls(source.function, None if is_same else (source, list(variables)))
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+
+@pytree
+class Remade(Mask):
+    """In a module's mask, stands for a `from_fn` that reads variables. No call ever gets one."""
+
+    make: Closure
+
+    def __repr__(self) -> str:
+        return "from_fn(...)"
+
+
+def _map_parts(mask: Mask, change: Callable[[Any], Mask], is_part: Callable[[Mask], bool]) -> Mask:
+    def is_chosen(x: Any) -> bool:
+        return isinstance(x, Mask) and is_part(x)
+
+    def changed(x: Any) -> Any:
+        if isinstance(x, Plan):  # Its tiles are those of the old values.
+            return _map_parts(x._mask, change, is_part) if has_part(x) else x
+        return change(x) if is_chosen(x) else x
+
+    def has_part(x: Mask) -> bool:
+        return any(map(is_chosen, jax.tree.leaves(x, is_leaf=is_chosen)))
+
+    if not has_part(mask):
+        return mask
+    return jax.tree.map(changed, mask, is_leaf=lambda x: isinstance(x, Plan) or is_chosen(x))
+
+
+def _variables(function: Any) -> dict[Path, Any]:
+    found = references.find(function).items()
+    return {path: x for path, x in found if x is not UNSET and x is not ENCLOSING}
+
+
+def _require_no_variables(name: str, function: Any, holder: Closure | None = None) -> None:
+    for path, x in references.find(function, holder and holder.function).items():
+        if x is UNSET:
+            continue
+        where = ".".join(key for _, key in path if isinstance(key, str)) or "self"
+        if x is ENCLOSING:
+            raise TypeError(
+                f"{name} uses `{where}` as a whole, and that module holds this layer: expected it "
+                f"to read the attributes that it needs by name, as in `{where}.gain`."
+            )
+        raise TypeError(
+            f"{name} refers to the {type(x).__name__} `{where}`, which the layer cannot make part "
+            "of its state, so it would neither train nor stay current. Expected a closure, a "
+            "partial, a method or an nnx.Module that has it when the layer is made, with no "
+            "jax.jit or other wrapper in between."
+        )
