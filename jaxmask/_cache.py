@@ -15,13 +15,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._arrays import is_traced, round_up, with_rank
-from jaxmask._call import as_mask, warn_if_misread
+from jaxmask._call import as_mask
 from jaxmask._limits import require_operand, require_room
 from jaxmask._lookahead import bidirectional_prefixes
 from jaxmask._masks import arguments
 from jaxmask._masks.arguments import Values
 from jaxmask._masks.base import Batch, Mask, Reach
-from jaxmask._masks.frame import INT_MAX, Sizes, require_batch
+from jaxmask._masks.frame import INT_MAX, require_batch
 from jaxmask._masks.padding import padding
 from jaxmask._masks.selection import Selection
 from jaxmask._mesh import mesh_of, specs_of, with_auto_axes
@@ -223,7 +223,6 @@ class KVCache:
                 f"mask is {mask!r}, for {mask_heads} heads: expected 1 or the query's {heads}. If "
                 "an array leads with the batch, add a dim for the heads: mask[..., None, :, :]."
             )
-        warn_if_misread(mask, Sizes(key.shape[:-3], heads, tokens, tokens))
         reach = self._checked_reach(mask) if self.ring else 0
         new, cache = self._receive(key, value, valid, reach, bidirectional_prefixes(mask))
         keys, values, indices = cache.key, cache.value, cache.indices

@@ -8,7 +8,6 @@ import functools
 import operator
 from collections.abc import Iterator
 
-import jax
 from jaxtyping import Array, Int32
 
 from jaxmask._masks.arguments import Fixed, size_array
@@ -30,11 +29,6 @@ def bidirectional_prefixes(mask: Mask) -> list[Int32[Array, "*batch"]]:
     return [size_array(part.n) for part in _open_prefixes(mask) if isinstance(part, Prefix)]
 
 
-def _parts(mask: Mask) -> list[Mask]:
-    nodes = jax.tree.leaves(mask, is_leaf=lambda node: node is not mask and isinstance(node, Mask))
-    return [node for node in nodes if isinstance(node, Mask)]
-
-
 def _ends_at_the_query(mask: Mask) -> bool:
     if isinstance(mask, Window):
         return isinstance(mask.right, Fixed) and mask.right.value == 0
@@ -44,12 +38,12 @@ def _ends_at_the_query(mask: Mask) -> bool:
 def _causal_parts(mask: Mask, is_inverted: bool = False) -> Iterator[Mask]:
     if _ends_at_the_query(mask) and not is_inverted:
         yield mask
-    for part in _parts(mask):
+    for part in mask._parts():
         yield from _causal_parts(part, is_inverted != isinstance(mask, Inverse))
 
 
 def _is_causal(mask: Mask) -> bool:
-    if isinstance(mask, Inverse) or not (parts := _parts(mask)):
+    if isinstance(mask, Inverse) or not (parts := mask._parts()):
         return _ends_at_the_query(mask)
     return (all if isinstance(mask, Either) else any)(map(_is_causal, parts))
 
@@ -59,7 +53,7 @@ def _open_prefixes(mask: Mask, in_union: bool = False) -> Iterator[Mask]:
     if isinstance(mask, Prefix) and in_union:
         yield mask
     elif not (isinstance(mask, Inverse) or _is_causal(mask)):
-        for part in _parts(mask):
+        for part in mask._parts():
             for found in _open_prefixes(part, in_union or isinstance(mask, Either)):
                 is_moved = isinstance(mask, Positioned)
                 yield dataclasses.replace(mask, mask=found) if is_moved else found

@@ -23,7 +23,7 @@ Path: TypeAlias = tuple[Step, ...]
 Uses: TypeAlias = frozenset[tuple[str, ...]]
 
 _WHOLE: Uses = frozenset([()])
-_LIBRARIES = {*sys.stdlib_module_names, "flax", "jax", "jaxlib", "jaxmask", "numpy"}
+_LIBRARIES = {*sys.stdlib_module_names, "flax", "jax", "jaxlib", "numpy"}
 _ATOMS = str, bytes, int, float, types.NoneType, np.ndarray, np.generic, jax.Array
 # What a name has before it is assigned, and what stands for a module around the function itself.
 UNSET, ENCLOSING = object(), object()
@@ -121,7 +121,7 @@ def _parts(x: Any, uses: Uses, *, is_module: bool) -> Iterator[tuple[Step, Any, 
     """What `x` refers to, and how each is used."""
     if isinstance(x, types.FunctionType):
         cells = zip(x.__code__.co_freevars, map(_contents, x.__closure__ or ()), strict=True)
-        is_own = not _is_library(x.__globals__.get("__name__"))
+        is_own = not _is_library(x.__globals__.get("__name__"), "jaxmask")
         names = (name for name in _globals(x.__code__) if is_own and name not in x.__builtins__)
         scope = ((name, x.__globals__.get(name, UNSET)) for name in names)
         for kind, pairs in (("cell", cells), ("default", _items(_defaults(x))), ("global", scope)):
@@ -135,7 +135,7 @@ def _parts(x: Any, uses: Uses, *, is_module: bool) -> Iterator[tuple[Step, Any, 
             yield ("item", name), part, _uses_of_argument(x.func, name)
     elif isinstance(x, tuple | list | dict):
         yield from ((("item", name), part, _WHOLE) for name, part in _items(x))
-    elif not (isinstance(x, types.ModuleType) and _is_library(x.__name__)):
+    elif not (isinstance(x, types.ModuleType) and _is_library(x.__name__, "jaxmask")):
         yield from _attributes(x, uses, is_module=is_module)
 
 
@@ -192,8 +192,8 @@ def _defaults(function: types.FunctionType) -> dict[str, Any]:
     return dict(zip(names, values, strict=False)) | (function.__kwdefaults__ or {})
 
 
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _is_library(module: Any, *more: str) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES.union(more)
 
 
 def _uses_of_argument(function: Any, which: int | str) -> Uses:
