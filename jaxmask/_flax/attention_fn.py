@@ -18,7 +18,7 @@ from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection
 from jaxmask._scene import Scene
-from jaxmask._scores.options import checked_softcap
+from jaxmask._scores.options import OnlyBroadcasts, checked_softcap
 
 _OPTIONS = *layer.OPTIONS, "bias", "sinks", "rotary"
 
@@ -101,6 +101,7 @@ class AttentionFunction(Attribute):
             layer.require_default(
                 "input_positions", input_positions, None, "Flax's cache keeps no positions"
             )
+            options["bias"] = as_flax_bias(options.get("bias"))
             scene = Scene(key, value, layer.joined(bound), options)
             query, scene = _decoding(query, scene, caller.slot, rotary)
             scene = scene.within(as_flax_mask(mask))
@@ -111,6 +112,7 @@ class AttentionFunction(Attribute):
             query, key = layer.rotated(query, key, rotary, input_positions, None)
             scene = Scene(key, value, layer.joined(bound, mask, top_left), options)
         if (own := scene.options.get("bias")) is not None:
+            own = own.bias if isinstance(own, OnlyBroadcasts) else own
             bias = own if bias is None else own + bias
         scene = scene._replace(options=scene.options | {"bias": as_flax_bias(bias)})
         if module is not None:

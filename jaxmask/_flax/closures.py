@@ -122,7 +122,9 @@ class Closure(references.Holder):
         source, variables = self._contents()
         new = dict(zip(source.variables, variables, strict=True))
         # Whatever a copy without them still refers to cannot be replaced.
-        _require_no_variables(name, references.replaced(self.function, dict.fromkeys(new)), self)
+        _require_no_variables(
+            name, references.replaced(self.function, dict.fromkeys(new, UNSET)), self
+        )
         return references.replaced(self.function, new)
 
     def _contents(self) -> tuple[_Source, list[Any]]:

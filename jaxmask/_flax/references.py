@@ -112,7 +112,8 @@ def replaced(x: Any, new: dict[Path, Any]) -> Any:
 
 def _may_copy(x: Any) -> bool:
     """A library's wrapper, such as `jax.jit`'s, may keep a function where no attribute shows it."""
-    if isinstance(x, types.SimpleNamespace | sys.modules["flax.nnx"].Pytree):
+    nnx = sys.modules["flax.nnx"]
+    if isinstance(x, (types.SimpleNamespace, nnx.Pytree, nnx.State)):
         return True
     return not (isinstance(x, type | types.ModuleType) or _is_library(type(x).__module__))
 
@@ -121,7 +122,9 @@ def _parts(x: Any, uses: Uses, *, is_module: bool) -> Iterator[tuple[Step, Any, 
     """What `x` refers to, and how each is used."""
     if isinstance(x, types.FunctionType):
         cells = zip(x.__code__.co_freevars, map(_contents, x.__closure__ or ()), strict=True)
-        is_own = not _is_library(x.__globals__.get("__name__"), "jaxmask")
+        # An installed package's globals are many, and none is a parameter.
+        is_installed = "site-packages" in x.__code__.co_filename
+        is_own = not (is_installed or _is_library(x.__globals__.get("__name__"), "jaxmask"))
         names = (name for name in _globals(x.__code__) if is_own and name not in x.__builtins__)
         scope = ((name, x.__globals__.get(name, UNSET)) for name in names)
         for kind, pairs in (("cell", cells), ("default", _items(_defaults(x))), ("global", scope)):

@@ -1,6 +1,7 @@
 """The modules and the training example on a mesh."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import jax
@@ -75,6 +76,33 @@ def test_a_layer_decodes(kind):
         return [layer(x[:, part], valid=valid[:, part]) for part in (slice(0, 63), slice(63, 64))]
 
     assert_same_on_a_mesh(kind, decode, state, spec=("data",))
+
+
+@KINDS
+def test_a_closed_over_parameter_trains_through_a_cache_of_any_dtype(kind):
+    gain = nnx.Param(data.normal(4))
+    options = {"score_fn": lambda s, b, h, i, j: s * gain[...][h], "param_dtype": "bfloat16"}
+    layer = jm.nnx.MultiHeadAttention(4, 32, decode=True, rngs=nnx.Rngs(0), **options)
+    layer.init_cache(X.shape)
+    graph, state = nnx.split(layer)
+
+    def gradient(state, x, _, valid):
+        own, rest = nnx.split_state(state, nnx.PathContains("gain"), ...)
+        return jax.grad(lambda own: nnx.merge(graph, own, rest, copy=True)(x, valid=valid).sum())(
+            own
+        )
+
+    assert_same_on_a_mesh(kind, gradient, state, spec=("data",))
+
+
+@KINDS
+def test_a_step_of_a_cache_needs_no_communication(kind):
+    mesh = make_mesh(kind, data=2)
+    with jax.set_mesh(mesh):
+        empty = jm.KVCache.empty(2, 12, 1, 8, "float32", ring=True)
+        cache, x = jax.tree.map(lambda a: put(mesh, a, "data"), (empty, data.normal(2, 1, 1, 8)))
+        step = jax.jit(lambda cache, x: cache.attend(x, x, x, jm.sliding_window(4)))
+        assert not re.findall("all-(?:reduce|gather|to)", step.lower(cache, x).compile().as_text())
 
 
 @pytest.mark.parametrize("mesh", [MeshConfig(2, 2, 2, balance=True), MeshConfig(1, 2, 4)])
