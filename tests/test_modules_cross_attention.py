@@ -109,8 +109,8 @@ REAL = np.stack([padded(S, right=2), padded(S, right=4)])[:, None, None]
 def test_one_query_of_a_padded_memory_is_no_step(
     layer,
     backend,
-    on_backend,
-    pytestconfig,  # noqa: F811
+    on_backend,  # noqa: F811
+    pytestconfig,
 ):
     if backend.name != "reference":
         slow_without_kernels(backend, pytestconfig)

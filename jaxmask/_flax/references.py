@@ -84,7 +84,8 @@ def replaced(x: Any, new: dict[Path, Any]) -> Any:
             types.CellType(part("cell", name, _contents(cell))) if ("cell", name) in below else cell
             for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True)
         )
-        names = {n: part(k, n, x.__globals__.get(str(n))) for k, n in below if k == "global"}
+        read = [str(name) for kind, name in below if kind == "global"]
+        names = {name: part("global", name, x.__globals__.get(name)) for name in read}
         defaults = items("default", _defaults(x))
         positional = tuple(defaults.values())[: len(x.__defaults__ or ())]
         scope = x.__globals__ | names if names else x.__globals__

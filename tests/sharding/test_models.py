@@ -29,7 +29,7 @@ def assert_same_on_a_mesh(kind, run, parameters, spec=("data", "tokens")):
     mesh = make_mesh(kind, data=2, tokens=2, model=2)
     with jax.set_mesh(mesh):
         arguments = [put(mesh, array, *spec) for array in (X, IDS, VALID)]
-        got = jax.jit(run)(jax.tree.map(lambda x: put(mesh, x), parameters), *arguments)
+        got = jax.jit(run)(jax.device_put(parameters, jax.NamedSharding(mesh, P())), *arguments)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), got, expected)
 
 
@@ -88,9 +88,11 @@ def test_a_closed_over_parameter_trains_through_a_cache_of_any_dtype(kind):
 
     def gradient(state, x, _, valid):
         own, rest = nnx.split_state(state, nnx.PathContains("gain"), ...)
-        return jax.grad(lambda own: nnx.merge(graph, own, rest, copy=True)(x, valid=valid).sum())(
-            own
-        )
+
+        def loss(own):
+            return nnx.merge(graph, own, rest, copy=True)(x, valid=valid).mean()
+
+        return jax.grad(loss)(own)
 
     assert_same_on_a_mesh(kind, gradient, state, spec=("data",))
 
