@@ -21,7 +21,7 @@ def row(page, left):
     return [code.replace("\0", "|") for code in re.findall("`(.+?)`", cells[2])]
 
 
-def recipe(left, **names):
+def recipe(left, /, **names):
     """The value of the first piece of code in a row of the page on migrating."""
     return eval(row("migrating.md", left)[0], vars(jm) | {"jnp": jnp}, names)
 
