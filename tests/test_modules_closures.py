@@ -6,6 +6,7 @@ Each model has one, `gain`, and its options amount to a scale of `gain / 2`.
 import copy
 import dataclasses
 import functools
+import math
 import types
 
 import jax
@@ -125,7 +126,7 @@ class Model(nnx.Module):
 
     @property
     def factor(self):
-        return self.gain[...] ** self.power
+        return math.prod(self.gain[...] for _ in range(self.power))
 
 
 def loss(model):

@@ -144,7 +144,8 @@ class Closure(references.Holder):
         return cls(source.function, None if is_same else (source, list(variables)))
 
     def __repr__(self) -> str:
-        return repr(self.function)
+        name = getattr(self.function, "__qualname__", type(self.function).__name__)
+        return f"<{name}, with {', '.join(self._contents()[0].names()) or 'no variables'}>"
 
 
 @pytree

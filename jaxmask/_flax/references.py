@@ -213,7 +213,13 @@ def _uses_of_argument(function: Any, which: int | str) -> Uses:
 @functools.lru_cache(1024)
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     """Those of the functions inside it too."""
-    own = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+    def is_noise(step: dis.Instruction) -> bool:
+        # From Python 3.13 on, this hands a cell to an inner function, and reads nothing.
+        is_cell = "LOAD_FAST" in step.opname and step.argval in code.co_cellvars + code.co_freevars
+        return is_cell or step.opname == "EXTENDED_ARG"
+
+    own = itertools.filterfalse(is_noise, dis.get_instructions(code))
     inner = (_instructions(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return [*own, *itertools.chain(*inner)]
 
