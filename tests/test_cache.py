@@ -57,8 +57,8 @@ def test_arrays_may_have_just_this_calls_queries():
     @quick_jit
     def last_two(cache):
         cache = cache.append(*tokens(0, 4)[1:], VALID[:, :4])
-        mask = jm.causal() & jm.segments(ids[:, 4:], ids) & jm.from_array(pairs[4:])
-        return attend(cache, tokens(4, N), mask, bias=bias[:, 4:])[0]
+        mask = jm.causal() & jm.segments(ids[:, 4:], ids) & jm.from_array(pairs[None, None, 4:])
+        return attend(cache, tokens(4, N), mask, bias=bias[None, :, 4:])[0]
 
     rule = rules.causal() & rules.segments(ids) & rules.from_array(pairs)
     assert_close(last_two(empty()), full_pass(rule, bias=bias).out[:, 4:])
