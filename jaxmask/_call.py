@@ -159,10 +159,6 @@ def as_flax_bias(bias: Any) -> Any:
     return bias if bias is None or isinstance(bias, OnlyBroadcasts) else OnlyBroadcasts(bias)
 
 
-def warn_if_misread(mask: Mask, sizes: Sizes) -> None:
-    """Does nothing: `Scene.selected` refuses such masks. It goes with its call in the cache."""
-
-
 def all_masks(*masks: Any) -> Mask:
     """Those of `masks` that are not None, all at once."""
     given = [as_mask(mask) for mask in masks if mask is not None]

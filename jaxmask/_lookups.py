@@ -16,7 +16,7 @@ _Origins = set[frozenset[str]]
 
 
 def checked_by(name: str, by: Any) -> By | None:
-    if by is not None and not (isinstance(by, str) and by in get_args(By)):
+    if by is not None and by not in get_args(By):
         raise ValueError(f"{name}: by must be None or one of {get_args(By)}, got {by!r}.")
     return by
 

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jaxtyping import Array
 
 from jaxmask._lookups import Lookups
@@ -67,7 +67,7 @@ def _takes_extremes(step: Step) -> bool:
 
 def _holds_extremes(part: Any) -> bool:
     """For a program, or for a step's parameter, as which branches and loops hold their code."""
-    if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+    if hasattr(part, "eqns"):
         part = from_jaxpr(_closed(part))[0]
     if isinstance(part, Program):
         return any(_takes_extremes(step) or _holds_extremes(step.params) for step in part.steps)
@@ -75,7 +75,8 @@ def _holds_extremes(part: Any) -> bool:
 
 
 def _closed(jaxpr: Any) -> Any:
-    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+    """Older JAX has two kinds of jaxpr, with and without constants."""
+    return jaxpr if hasattr(jaxpr, "consts") else SimpleNamespace(jaxpr=jaxpr, consts=())
 
 
 def _without_negated_extremes(program: Program, *inputs: Any, captured: Sequence[Any] = ()) -> Any:
@@ -109,5 +110,6 @@ def _guarded_parameter(part: Any) -> Any:
     if isinstance(part, tuple):
         return tuple(map(_guarded_parameter, part))
     program, captured = from_jaxpr(closed := _closed(part))
-    guarded = _without_negated_extremes(program, *closed.in_avals, captured=captured)
+    inputs = (x.aval for x in closed.jaxpr.invars)
+    guarded = _without_negated_extremes(program, *inputs, captured=captured)
     return guarded if closed is part else guarded.jaxpr
