@@ -69,7 +69,8 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
         mask: Which keys each query sees: a `Mask`, an array as for `from_array`, or None for all.
         scale: Multiplies each product of a query and a key; `dim ** -0.5` by default.
         softcap: If given, a scaled score `s` becomes `softcap * tanh(s / softcap)`.
-        bias: Is added next. It broadcasts to `(*batch, heads, T, S)`.
+        bias: Is added next. It broadcasts to `(*batch, heads, T, S)`; a shape that would also fit
+            as `(*batch, S)` or `(*batch, T, S)` raises.
         score_fn: Then `score_fn(s, b, h, i, j)` replaces each score, where `i` and `j` index the
             query and the key. It is elementwise jnp code; the JAX arrays that it closes over get
             their gradients. The mask acts last.

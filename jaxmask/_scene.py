@@ -84,7 +84,7 @@ class Scene(NamedTuple):
         failed, options = self.failed, dict(self.options)
         for function in by_position(self.mask):
             failed |= _uncovered("from_fn: fn", function.lookups, "pr", positions)
-        if callable(score_fn := options.get("score_fn")):
+        if (score_fn := options.get("score_fn")) is not None:
             by_index = counts_by(score_fn) == "index"
             if q.size and self.key.size:
                 score_fn = for_renumbering(score_fn, self.key.dtype, heads)

@@ -48,6 +48,7 @@ def test_jax_nns_arrays_and_residual():
     jax.tree.map(assert_close, ours, theirs)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:.*Pallas")
 def test_cudnn_by_name_runs_without_the_kernels():
     ours = quick_jit(lambda: jm.dot_product_attention(*X, is_causal=True, implementation="cudnn"))

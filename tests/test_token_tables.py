@@ -10,6 +10,7 @@ from jax import lax
 import jaxmask as jm
 from tests import index_values
 from tests.compiling import quick_jit
+from tests.decoding import slow_without_kernels
 from tests.index_values import (
     assert_means,
     eager_and_traced,
@@ -40,7 +41,10 @@ def documents_by_score(ids, by):
 @in_both_modes_if_slow
 @pytest.mark.parametrize("ring", [False, pytest.param(True, marks=slow)], ids=["flat", "ring"])
 @pytest.mark.parametrize("by", BY)
-def test_a_mask_through_a_cache(backend, by, ring, mode):
+def test_a_mask_through_a_cache(backend, pytestconfig, by, ring, mode):
+    if backend.name == "blockwise":
+        slow_without_kernels(backend, pytestconfig)
+
     def run(x, ids, valid):
         mask = documents(ids, by) & jm.sliding_window(6)
         return through_a_cache(x, valid, mask, prompt=5, ring=ring, implementation=backend.name)

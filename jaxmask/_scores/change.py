@@ -37,9 +37,6 @@ class ScoreFunction:
     by: By | None = static()
     positions: PositionPair = (None, None)
 
-    def __call__(self, *scalars: Array) -> Array:
-        return self.program(*scalars, *self.captured)[0]
-
 
 class Cut(NamedTuple):
     per_pair: Program  # Takes the score, i, j, the operands and the tables.
