@@ -133,3 +133,11 @@ def test_the_remedy_and_equal_lengths_leave_no_doubt():
     expected = (at[:, None] >= R) & (at[:, None] - R < 4)
     np.testing.assert_array_equal(both[0][0, 0], expected)
     np.testing.assert_array_equal(both[1][0, 0], expected[:, :T])
+
+
+def test_a_window_that_is_open_on_both_sides_places_nothing():
+    for mask in (
+        jm.causal(align="top_left") & jm.window(-1, -1),
+        jm.causal() & jm.window(None, None, align="top_left"),
+    ):
+        assert jax.eval_shape(lambda mask: mask.to_array(T, S), mask).shape == (1, 1, T, S)

@@ -102,29 +102,38 @@ def _reach_of(size: Size, less: int) -> Reach:
     return jnp.where(size < 0, INT_MAX, size - less)
 
 
+def _is_open(size: Size) -> bool:
+    return isinstance(size, Fixed) and size.value < 0
+
+
 class _AroundTheQuery(Mask):
     def _reads(self, index: str) -> bool:
         return index == "p"
 
 
 @pytree
-class Window(_AroundTheQuery):
+class Window(Mask):
     left: Size
     right: Size
     align: Align = static()
 
     def _term(self, frame: Frame) -> Term:
         def side(name: str, size: Size) -> Array | None:
-            is_open = isinstance(size, Fixed) and size.value < 0
-            return None if is_open else frame.per_sequence(f"window: {name}", size_array(size))
+            if _is_open(size):
+                return None
+            return frame.per_sequence(f"window: {name}", size_array(size))
 
         left, right = side("left", self.left), side("right", self.right)
         aligned = frame.top_left() if self.align == "top_left" else frame
-        aligned.require_placed(self)
+        if self._reads("p"):
+            aligned.require_placed(self)
         return _around(aligned, left, right, (known_limit(self.left), known_limit(self.right)))
 
+    def _reads(self, index: str) -> bool:
+        return index == "p" and not (_is_open(self.left) and _is_open(self.right))
+
     def _placings(self) -> Iterator[Placing]:
-        if self.align == "top_left":
+        if self.align == "top_left" and self._reads("p"):
             yield Placing(repr(self))
 
     def _reach(self) -> Reach:
