@@ -1,5 +1,7 @@
 """docs/migrating.md's recipes, as it has them, against torch and transformers on a CPU."""
 
+import types
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -163,6 +165,16 @@ def test_a_cache_of_fixed_size(torch, transformers, hugging_face, kind, stored, 
     np.testing.assert_array_equal((ours & KINDS[kind]()).to_bias(new, S), theirs)
     if kind == "create_causal_mask":
         np.testing.assert_array_equal(jm.preprocess_causal_mask(real, slots, S), theirs)
+
+
+def test_the_layout_and_the_key_heads_of_a_llama(torch, transformers):
+    from transformers.models.llama.modeling_llama import eager_attention_forward
+
+    layer = types.SimpleNamespace(num_key_value_groups=2, training=False)
+    (code,) = pages.row("migrating.md", "`(batch, heads, T, dim)`, and `repeat_kv`")
+    x = [a.swapaxes(1, 2).copy() for a in X]
+    theirs, _ = eager_attention_forward(layer, *map(torch.from_numpy, x), None, scaling=16**-0.5)
+    np.testing.assert_allclose(jm.attention(*(eval(code, {"x": a}) for a in x)), theirs, atol=1e-5)
 
 
 def test_modern_berts_window_is_half_its_local_attention(transformers):
