@@ -87,7 +87,7 @@ def by_key(state):
 
 
 def by_module(module):
-    return lambda *args: module(*args)
+    return lambda *args, **kwargs: module(*args, **kwargs)
 
 
 OPTIONS = {
@@ -243,6 +243,67 @@ def test_a_variable_as_the_mask():
     layer = Nnx(mask=nnx.Variable(jnp.ones((T, T), bool))).holding(PLAIN.params)
     layer.mask[...] = jnp.tri(T, dtype=bool)
     assert_close(nnx.jit(lambda layer: layer(X))(layer), expected(1.0, np.tri(T, dtype=bool)))
+
+
+AT = np.arange(T)
+# Each makes a mask from an array or a variable, which has the first value and then the second.
+FROM_A_VARIABLE = {
+    "from_fn": (lambda n: jm.from_fn(lambda b, h, p, r: p - r < n[...]) & jm.causal(), 1, 3),
+    "plan": (lambda n: jm.from_fn(lambda b, h, p, r: p - r < n[...]).plan(T, T), 1, 3),
+    "window": (lambda n: jm.window(1, right=n), 1, 3),
+    "sliding_window": (jm.sliding_window, 1, 3),
+    "chunked": (jm.chunked, 1, 3),
+    "prefix": (lambda n: jm.causal() | jm.prefix(n), 1, 3),
+    "segments": (jm.segments, AT // 2, AT // 3),
+    "padding": (jm.padding, AT < 2, AT < 3),
+    "from_array": (jm.from_array, AT < 2, AT < 3),
+    "from_attention_mask": (lambda real: jm.from_attention_mask(real, AT), AT < 2, AT < 3),
+    "with_positions": (lambda at: jm.segments(at).with_positions(kv=at), AT % 3 - 1, AT // 3),
+}
+
+
+@exact
+@pytest.mark.parametrize(
+    "flax", [False, pytest.param(True, marks=slow)], ids=["module", "attention_fn"]
+)
+@pytest.mark.parametrize(
+    "name", [n if n == "from_fn" else pytest.param(n, marks=slow) for n in FROM_A_VARIABLE]
+)
+def test_a_bound_mask_follows_the_variable_that_it_was_made_from(name, flax):
+    make, first, second = FROM_A_VARIABLE[name]
+    variable = nnx.Variable(jnp.asarray(first))
+    own = {"mask": make(variable), "implementation": "reference"}
+    own = {"attention_fn": jm.attention_fn(**own)} if flax else own
+    layer = Nnx(flax, **own).holding(PLAIN.params)
+    graph, _ = nnx.split(layer)
+    run = quick_jit(lambda state: nnx.merge(graph, state)(X))
+    for value in map(jnp.asarray, (first, second)):
+        variable[...] = value
+        assert_close(run(nnx.state(layer)), expected(1.0, make(value).to_array(T, T)))
+
+
+@slow
+@exact
+def test_a_mask_that_is_taken_out_of_its_layer_is_current_too():
+    size = nnx.Variable(jnp.int32(1))
+    layer = Nnx(mask=jm.sliding_window(size)).holding(PLAIN.params)
+    size[...] = jnp.int32(3)
+    visible = rules.sliding_window(3).visible(T, T)
+    assert_close(layer(X), expected(1.0, visible))
+    assert (layer.mask.to_array(T, T) == visible).all()
+    zeros, values = np.zeros((T, 1, 1), np.float32), np.float32(AT)[:, None, None]
+    out, _ = jm.KVCache.empty((), 4, 1, 1, jnp.float32, True).attend(
+        zeros, zeros, values, layer.mask
+    )
+    np.testing.assert_allclose(out[-1, 0, 0], T - 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [functools.partial, by_module], ids=["partial", "function"])
+def test_a_wrapper_that_hides_attention_fns_variables_raises(wrap):
+    function = jm.attention_fn(sinks=nnx.Param(jnp.zeros(HEADS)))
+    layer = Nnx(True, attention_fn=wrap(function)).holding(PLAIN.params)
+    with pytest.raises(TypeError, match=r"attention_fn's sinks has a variable.*around it"):
+        jax.eval_shape(lambda: layer(X))
 
 
 def paths(model):

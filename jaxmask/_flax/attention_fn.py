@@ -92,6 +92,8 @@ class AttentionFunction(Attribute):
         if not deterministic:
             options |= layer.dropout_options(dropout_rate, dropout_rng, broadcast_dropout)
         caller, is_one_query = calling_module(), query.shape[-3] == 1 < key.shape[-3]
+        if caller is not None and caller.is_nnx and isinstance(self, WithState):
+            _require_held_by(caller.module, self)
         if caller is not None and not caller.is_nnx:
             linen_parameters.make(caller.module, options.get("score_fn"), dtype)
         if caller is None and is_one_query and not isinstance(mask, Mask | None):
@@ -143,6 +145,17 @@ class WithState(AttentionFunction):
     def tree_unflatten(cls, static: Any, children: Any) -> "WithState":
         names, rest = static
         return cls(dict(zip(names, children, strict=True)), rest)
+
+
+def _require_held_by(module: Any, function: WithState) -> None:
+    if not closures.has_state(module.attention_fn):
+        name = next(name for name, x in function.tree.items() if closures.has_state(x))
+        raise TypeError(
+            f"attention_fn's {name} has a variable, which would neither train nor stay current: "
+            "expected the module's attention_fn= to be the result of jaxmask.attention_fn itself, "
+            f"got a {type(module.attention_fn).__name__} around it. Drop that wrapper, or make it "
+            "an nnx.Module."
+        )
 
 
 def _require_no_position(options: dict[str, Any]) -> None:

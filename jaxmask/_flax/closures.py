@@ -6,18 +6,20 @@ would get no gradient and stale values. So `held` puts them into the module's st
 """
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
 from jaxmask._flax import references
-from jaxmask._flax.references import ENCLOSING, UNSET, Path
-from jaxmask._masks.base import Mask
+from jaxmask._flax.references import ENCLOSING, UNSET, is_variable
+from jaxmask._masks.arguments import Soundness
+from jaxmask._masks.base import Mask, Positioned, Reach
+from jaxmask._masks.frame import Frame
+from jaxmask._masks.selection import Selection
+from jaxmask._masks.terms import Term
 from jaxmask._planning.plan import Plan
 from jaxmask._pytree import pytree
-
-_Mask = TypeVar("_Mask", bound=Mask)
 
 
 def _nnx() -> Any:
@@ -27,10 +29,6 @@ def _nnx() -> Any:
 
 def _is_nnx(x: Any, *kinds: str) -> bool:
     return (nnx := _nnx()) is not None and isinstance(x, tuple(getattr(nnx, k) for k in kinds))
-
-
-def is_variable(x: Any) -> bool:
-    return _is_nnx(x, "Variable")
 
 
 def has_state(option: Any) -> bool:
@@ -45,9 +43,7 @@ def has_state(option: Any) -> bool:
 def held(option: Any) -> Any:
     """The option in the form that a module keeps, which is itself unless it refers to variables."""
     if isinstance(option, Mask):
-        return _map_parts(
-            option, lambda x: Remade(Closure(x._remake)), lambda x: "_remake" in vars(x)
-        )
+        return _map_parts(option, Remade.of, lambda x: "_remake" in vars(x))
     if not callable(option) or _is_nnx(option, "Variable", "Pytree") or isinstance(option, Closure):
         return option
     return Closure(option) if references.find(option) else option
@@ -62,7 +58,7 @@ def _opened(name: str, option: Any) -> Any:
     if is_variable(option):
         return option[...]
     if isinstance(option, Mask):
-        return _map_parts(option, lambda x: x.make.opened(name)(), lambda x: isinstance(x, Remade))
+        return _map_parts(option, Remade.current, lambda x: isinstance(x, Remade))
     if isinstance(option, Closure):
         return option.opened(name)
     if callable(option) and not _is_nnx(option, "Pytree"):
@@ -70,18 +66,11 @@ def _opened(name: str, option: Any) -> Any:
     return option
 
 
-def remembering(mask: _Mask, remake: Callable[[], Mask]) -> _Mask:
-    """Lets a module make `mask` again, if `remake` refers to variables that it may come to hold."""
-    if _variables(remake):
-        object.__setattr__(mask, "_remake", remake)  # No field: JAX's copies must not keep tracers.
-    return mask
-
-
 class _Source:
     """A function, and the variables that it referred to when it was flattened."""
 
     def __init__(self, function: Any) -> None:
-        self.function, self.variables = function, _variables(function)
+        self.function, self.variables = function, references.variables(function)
 
     def _identity(self) -> tuple[Any, ...]:
         return id(self.function), *((path, id(x)) for path, x in self.variables.items())
@@ -144,18 +133,47 @@ class Closure(references.Holder):
         return cls(source.function, None if is_same else (source, list(variables)))
 
     def __repr__(self) -> str:
-        name = getattr(self.function, "__qualname__", type(self.function).__name__)
+        function = getattr(self.function, "func", self.function)  # Inside a partial.
+        name = getattr(function, "__qualname__", type(function).__name__)
         return f"<{name}, with {', '.join(self._contents()[0].names()) or 'no variables'}>"
 
 
 @pytree
 class Remade(Mask):
-    """In a module's mask, stands for a `from_fn` that reads variables. No call ever gets one."""
+    """In a module's mask, stands for a part that was made from variables."""
 
     make: Closure
+    inner: tuple[Mask, ...]  # The mask that `make` is a method of, if any.
+
+    @classmethod
+    def of(cls, mask: Mask) -> "Remade":
+        inner = (held(mask.mask),) if isinstance(mask, Positioned) else ()
+        return cls(Closure(vars(mask)["_remake"]), inner)
+
+    def current(self) -> Mask:
+        return self.make.opened("mask")(*(_opened("mask", part) for part in self.inner))
+
+    # A layer calls `current` once. These serve those who take the mask out of it.
+    def _parts(self) -> list[Mask]:
+        return [self.current()]
+
+    def _term(self, frame: Frame) -> Term:
+        return self.current()._term(frame)
+
+    def _shapes(self) -> Iterator[tuple[int, ...]]:
+        return self.current()._shapes()
+
+    def _select(self, selection: Selection) -> Mask:
+        return self.current()._select(selection)
+
+    def _reach(self) -> Reach:
+        return self.current()._reach()
+
+    def _soundness(self) -> Soundness | None:
+        return self.current()._soundness()
 
     def __repr__(self) -> str:
-        return "from_fn(...)"
+        return repr(self.make)
 
 
 def _map_parts(mask: Mask, change: Callable[[Any], Mask], is_part: Callable[[Mask], bool]) -> Mask:
@@ -173,11 +191,6 @@ def _map_parts(mask: Mask, change: Callable[[Any], Mask], is_part: Callable[[Mas
     if not has_part(mask):
         return mask
     return jax.tree.map(changed, mask, is_leaf=lambda x: isinstance(x, Plan) or is_chosen(x))
-
-
-def _variables(function: Any) -> dict[Path, Any]:
-    found = references.find(function).items()
-    return {path: x for path, x in found if x is not UNSET and x is not ENCLOSING}
 
 
 def _require_no_variables(name: str, function: Any, holder: Closure | None = None) -> None:

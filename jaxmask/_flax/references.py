@@ -66,6 +66,15 @@ def find(function: Any, copy_of: Any = None) -> dict[Path, Any]:
     return search(function, _WHOLE)
 
 
+def variables(function: Any) -> dict[Path, Any]:
+    """What `find` gives that a module can hold."""
+    return {path: x for path, x in find(function).items() if x is not UNSET and x is not ENCLOSING}
+
+
+def is_variable(x: Any) -> bool:
+    return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(x, nnx.Variable)
+
+
 def replaced(x: Any, new: dict[Path, Any]) -> Any:
     """A copy with `new` at these paths. What cannot be copied stays as it is."""
     if not new or () in new:

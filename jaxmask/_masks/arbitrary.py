@@ -17,11 +17,13 @@ from jaxmask._masks.frame import Frame, Sizes
 from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Bits, Term
+from jaxmask._masks.variables import follows_variables
 from jaxmask._program import Program, elementwise
 from jaxmask._pytree import pytree, static
 from jaxmask._tracing import trace
 
 
+@follows_variables
 def from_array(a: Values) -> Mask:
     """Visible where `a` is set: a bool array that broadcasts to `(*batch, heads, T, S)`.
 
@@ -35,6 +37,7 @@ def from_array(a: Values) -> Mask:
     return FromArray(arguments.pair_flags("from_array: a", a))
 
 
+@follows_variables
 def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike], by: By | None = None) -> Mask:
     """Visible where `fn(b, h, p, r)`: the sequence, the head, the query's and the key's position.
 

@@ -22,6 +22,7 @@ from jaxmask._masks.readings import PairArray
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.sizing import evaluated_at, require_one_reading, spec_of
 from jaxmask._masks.terms import NoneOf, Term, all_of, dense, either
+from jaxmask._masks.variables import follows_variables
 from jaxmask._mesh import with_auto_axes
 from jaxmask._promotion import default_promotion
 from jaxmask._pytree import pytree, static
@@ -159,6 +160,7 @@ class Mask:
     def __hash__(self) -> int:
         return hash(jax.tree.structure(self))
 
+    @follows_variables
     def with_positions(
         self, q: arguments.Values | None = None, kv: arguments.Values | None = None
     ) -> "Mask":

@@ -11,9 +11,11 @@ from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import Frame
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term, all_of
+from jaxmask._masks.variables import follows_variables
 from jaxmask._pytree import pytree
 
 
+@follows_variables
 def padding(
     kv_valid: Values | None = None,
     *,

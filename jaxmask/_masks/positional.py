@@ -12,6 +12,7 @@ from jaxmask._masks.base import Mask, Reach, call_repr
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, saturating_add
 from jaxmask._masks.placing import Placing
 from jaxmask._masks.terms import Term, all_of
+from jaxmask._masks.variables import follows_variables
 from jaxmask._pytree import pytree, static
 
 Align = Literal["bottom_right", "top_left"]
@@ -29,6 +30,7 @@ def causal(*, align: Align = "bottom_right") -> Mask:
     return window(None, 0, align=align)
 
 
+@follows_variables
 def window(left: Values | None, right: Values | None, *, align: Align = "bottom_right") -> Mask:
     """Visible where `p - left <= r <= p + right`. `None` or -1 leaves a side open.
 
@@ -46,6 +48,7 @@ def window(left: Values | None, right: Values | None, *, align: Align = "bottom_
     )
 
 
+@follows_variables
 def sliding_window(size: Values | None) -> Mask:
     """A query sees itself and the `size - 1` keys before it. `None` or -1 is `causal()`.
 
@@ -57,6 +60,7 @@ def sliding_window(size: Values | None) -> Mask:
     return SlidingWindow(arguments.size("sliding_window: size", size, least=1, may_be_open=True))
 
 
+@follows_variables
 def chunked(size: Values) -> Mask:
     """Visible where `p // size == r // size`.
 
@@ -68,6 +72,7 @@ def chunked(size: Values) -> Mask:
     return Chunked(arguments.size("chunked: size", size, least=1))
 
 
+@follows_variables
 def prefix(n: Values) -> Mask:
     """Visible where `r < n`. A prefix language model is `causal() | prefix(n)`.
 

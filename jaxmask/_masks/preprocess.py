@@ -19,9 +19,11 @@ from jaxmask._masks.placing import Placing
 from jaxmask._masks.positional import causal
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term, all_of
+from jaxmask._masks.variables import follows_variables
 from jaxmask._pytree import pytree
 
 
+@follows_variables
 def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask:
     """Query `i` sees key `j` if `j <= cache_positions[i]` and `j` is not padding.
 

@@ -13,9 +13,11 @@ from jaxmask._masks.base import Mask, call_repr
 from jaxmask._masks.frame import INT_MAX, INT_MIN, Frame, Tokens
 from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Equal, Term, all_of
+from jaxmask._masks.variables import follows_variables
 from jaxmask._pytree import pytree
 
 
+@follows_variables
 def segments(q_ids: Values, kv_ids: Values | None = None, *, pad_id: Values | None = None) -> Mask:
     """Visible where the query's and the key's ids are equal and not `pad_id`.
 
