@@ -61,9 +61,14 @@ def attend(score_fn, keys=S):
     jax.eval_shape(lambda: jm.attention(q, k[:, :keys], v[:, :keys], score_fn=score_fn))
 
 
-def test_a_query_index_that_was_changed_needs_an_offset():
+@pytest.mark.parametrize(
+    "change",
+    [lambda i, j: (i + 37, j), lambda i, j: (i, j - 37), lambda i, j: (j, i)],
+    ids=["query", "key", "swapped"],
+)
+def test_an_index_that_was_changed_needs_an_offset(change):
     with pytest.raises(ValueError, match=r"offset must be given.*offset=0.*offset=37"):
-        attend(lambda s, b, h, i, j: ALIBI(s, b, h, i + 37, j))
+        attend(lambda s, b, h, i, j: ALIBI(s, b, h, *change(i, j)))
 
 
 @pytest.mark.parametrize(

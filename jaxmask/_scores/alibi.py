@@ -15,8 +15,8 @@ def alibi(heads: int, *, offset: int | None = None) -> "Alibi":
     """A `score_fn` that subtracts `slope[h] * |i + offset - j|`, with the ALiBi paper's slopes.
 
     The offset defaults to `S - T`, which lines up the last query and key as masks do, and outside
-    attention to 0. A `score_fn` of your own may call it. If that changes `i` first, and `T != S`,
-    it must give the offset.
+    attention to 0. A `score_fn` of your own may call it. If that changes `i` or `j` first, and
+    `T != S`, it must give the offset.
 
     >>> print(alibi(8)(0.0, 0, 1, 5, 3))
     -0.5
@@ -35,17 +35,17 @@ class Alibi:
 
     def __call__(self, score: Array, b: Array, h: Array, i: Array, j: Array) -> Array:
         offset, call = self.offset, current_call()
-        if call and call.gave(h) and call.heads != self.heads:
+        if call and call.gave(h=h) and call.heads != self.heads:
             raise ValueError(
                 f"score_fn is alibi({self.heads}): expected the query's {call.heads} heads."
             )
         if call and offset is None:
             offset = call.offset
-            if offset and not call.gave(i):
+            if offset and not call.gave(i=i, j=j):
                 raise ValueError(
-                    f"alibi: offset must be given, got None: S - T is {offset}, and the i that it "
-                    "gets is not the score_fn's own argument. Pass offset=0 if that i is lined up "
-                    f"with the keys already, and offset={offset} if not."
+                    f"alibi: offset must be given, got None: S - T is {offset}, and the i and j "
+                    "that it gets are not the score_fn's own arguments. Pass offset=0 if they are "
+                    f"lined up already, and offset={offset} if not."
                 )
         position = i + offset if offset else i
         distance = jnp.abs(jnp.asarray(position - j).astype(jnp.float32))

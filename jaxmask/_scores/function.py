@@ -72,9 +72,9 @@ class TracedCall:
     by: By | None  # None where positions and indices are the same.
     _arguments: tuple[int, ...] = field(default=(), compare=False)
 
-    def gave(self, value: Any) -> bool:
-        """Whether `value` is one of the function's arguments, untouched."""
-        return id(value) in self._arguments
+    def gave(self, **values: Any) -> bool:
+        """Whether these are the function's arguments of the same names, untouched."""
+        return all(self._arguments["sbhij".index(name)] == id(x) for name, x in values.items())
 
 
 # JAX keeps the traces of branches and checkpoints. They depend on this, so it must know of it.
