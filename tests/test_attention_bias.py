@@ -21,9 +21,9 @@ def inputs(backend, **sizes):
     [
         large((2, 2, T, S), "float32", 128),
         ((T, S), "bfloat16", 64),
-        large((2, T, S), "float16", 256),
+        large((1, 2, T, S), "float16", 256),
         large((2, 1, 1, S), "float32", 64),
-        large((2, T, 1), "float32", 64),
+        large((1, 2, T, 1), "float32", 64),
         large((), "float32", 64),
     ],
     ids=str,

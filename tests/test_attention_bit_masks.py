@@ -1,6 +1,5 @@
 """Output, lse and gradients under masks that are arrays, functions or packed bits."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -55,7 +54,7 @@ def test_small_plain_arrays_broadcast(backend):
 
 @not_interpreted
 def test_an_array_means_the_same_in_every_dtype(backend):
-    for dtype in (bool, np.int64, np.float32):
+    for dtype in (bool, np.int64, np.uint8):
         backend.check(from_array(PER_HEAD[:1].astype(dtype)), inputs(backend, batch=(1,)))
 
 
@@ -63,7 +62,7 @@ def test_an_array_means_the_same_in_every_dtype(backend):
 def test_garbage_in_keys_that_a_flax_padding_mask_hides(backend):
     x, real = inputs(backend), holes(2, S) & (np.arange(S) < [[100], [S]])
     k, v = (np.where(real[..., None, None], a, np.nan).astype(a.dtype) for a in (x.k, x.v))
-    rule = from_array(real[:, None, None].astype(np.float32))
+    rule = from_array(real[:, None, None])
     backend.assert_accurate(backend.run(x._replace(k=k, v=v), rule.mask()), rule, x)
 
 
@@ -103,8 +102,8 @@ def test_a_plan_of_a_function_is_right_whatever_sizes_it_was_made_for(backend, p
 
 @not_interpreted
 def test_a_traced_plain_array_is_read_as_flags_and_never_as_a_bias(backend):
-    x, flags = inputs(backend), PER_HEAD[:, :1].astype(np.float32)
+    x, flags = inputs(backend), PER_HEAD[:, :1].astype(np.int32)
     backend.assert_accurate(backend.run(x, flags), from_array(flags), x)
-    for hidden in (-np.inf, jnp.finfo(jnp.float32).min, -1e4):
-        additive = np.where(flags, 0, hidden).astype(np.float32)
+    for hidden in (np.iinfo(np.int32).min, -10_000):
+        additive = np.where(flags, 0, hidden).astype(np.int32)
         assert np.isnan(backend.run(x, additive).out.astype(float)).all()

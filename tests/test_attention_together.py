@@ -36,9 +36,9 @@ def test_every_option_under_checkpoint(backend, dim):
 
 @not_interpreted
 def test_vmap_of_grad_gives_each_item_its_gradient_of_a_shared_bias(backend):
-    x, bias = backend.inputs(40, 70, batch=(3, 2), heads=2, d_lse=True), normal(2, 40, 70)
+    x, bias = backend.inputs(40, 70, batch=(3, 2), heads=2, d_lse=True), normal(1, 2, 40, 70)
     run = jax.vmap(lambda x: with_gradients(backend.attend(jm.causal()), x, bias=bias))
-    for_each_item = np.broadcast_to(bias, (3, 1, *bias.shape))
+    for_each_item = np.broadcast_to(bias, (3, *bias.shape))
     got = quick_jit(run)(x)
     got = got._replace(dbias=got.dbias.reshape(for_each_item.shape))
     backend.assert_accurate(got, causal(), x, bias=for_each_item)
@@ -85,7 +85,7 @@ def test_new_arrays_bias_sinks_and_keys_are_traced_once(backend):
 
     for seed in range(3):
         rule = from_fn(lambda b, h, p, r, ok: ok[b, r], holes(2, 40, seed=seed))
-        rule &= from_array(holes(2, 20, 40, seed=seed))
+        rule &= from_array(holes(1, 2, 20, 40, seed=seed))
         options = {
             "bias": normal(20, 40, seed=seed),
             "sinks": normal(2, seed=seed),

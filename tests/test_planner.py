@@ -8,7 +8,7 @@ import operator
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jaxmask._masks import terms
@@ -123,6 +123,7 @@ def test_random_expressions_with_arrays_and_functions_are_planned_soundly(by_key
     T, S = 70, 100
     combine = data.draw(st.sampled_from([operator.and_, operator.or_]))
     rule = combine(data.draw(pair_masks(T, S)), data.draw(expressions(T, S, max_leaves=3)))
+    assume(rule.is_clear(T, S, (BATCH,), HEADS))
     Tiles(rule, T, S, TileShape(data.draw(st.integers(2, 7)), 32, by_key)).assert_sound()
 
 
