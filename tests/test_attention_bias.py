@@ -6,6 +6,7 @@ import pytest
 
 from tests.checks import large, not_interpreted
 from tests.data import holes, normal
+from tests.decoding import slow_without_kernels
 from tests.rules import EVERYTHING, causal, padding
 
 T, S = 257, 260  # So that sums over queries, too, span tiles on every backend.
@@ -28,7 +29,9 @@ def inputs(backend, **sizes):
     ],
     ids=str,
 )
-def test_shapes_and_dtypes_of_bias(backend, shape, bias_dtype, dim):
+def test_shapes_and_dtypes_of_bias(backend, pytestconfig, shape, bias_dtype, dim):
+    if shape not in [(T, S), (2, 1, 1, S), (1, 2, T, 1)]:
+        slow_without_kernels(backend, pytestconfig)
     bias = normal(*shape, dtype=jnp.dtype(bias_dtype))
     backend.check(causal(), inputs(backend, dim=dim), bias=bias)
 

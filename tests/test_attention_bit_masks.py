@@ -6,6 +6,7 @@ import pytest
 from tests.checks import for_a_gpu, large, not_interpreted
 from tests.compiling import quick_jit
 from tests.data import documents, holes, integers, patches
+from tests.decoding import slow_without_kernels
 from tests.rules import causal, from_array, from_fn, padding, segments, sliding_window
 
 T, S = 150, 260
@@ -41,19 +42,23 @@ def test_skipped_partial_and_full_tiles_by_head_and_sequence(backend, dim, lengt
 
 
 @pytest.mark.parametrize("shape", [large((T, S)), (1, 2, 1, S), large((2, 1, T, 1))], ids=str)
-def test_arrays_that_broadcast(backend, shape):
+def test_arrays_that_broadcast(backend, pytestconfig, shape):
+    if shape == (T, S):
+        slow_without_kernels(backend, pytestconfig)
     backend.check(from_array(holes(*shape)), inputs(backend))
 
 
 @not_interpreted
-def test_small_plain_arrays_broadcast(backend):
+def test_small_plain_arrays_broadcast(backend, pytestconfig):
+    slow_without_kernels(backend, pytestconfig)
     x = backend.inputs(32, batch=(2,), heads=4)
     for shape in [(2, 1, 1, 32), (1, 1, 32, 32), (1, 4, 32, 32), (32, 32)]:
         backend.assert_accurate(backend.run(x, holes(*shape)), from_array(holes(*shape)), x)
 
 
 @not_interpreted
-def test_an_array_means_the_same_in_every_dtype(backend):
+def test_an_array_means_the_same_in_every_dtype(backend, pytestconfig):
+    slow_without_kernels(backend, pytestconfig)
     for dtype in (bool, np.int64, np.uint8):
         backend.check(from_array(PER_HEAD[:1].astype(dtype)), inputs(backend, batch=(1,)))
 
@@ -76,7 +81,9 @@ COMBINATIONS = {
 
 @not_interpreted
 @pytest.mark.parametrize("name", COMBINATIONS)
-def test_combinations(backend, name):
+def test_combinations(backend, pytestconfig, name):
+    if name != "all_kinds":
+        slow_without_kernels(backend, pytestconfig)
     backend.check(COMBINATIONS[name], inputs(backend))
 
 
@@ -95,7 +102,11 @@ def test_packed_bits_serve_as_their_mask(backend):
 
 @not_interpreted
 @pytest.mark.parametrize("planned", [{"batch": 2, "heads": 2}, {"batch": 1, "heads": 1}], ids=str)
-def test_a_plan_of_a_function_is_right_whatever_sizes_it_was_made_for(backend, planned):
+def test_a_plan_of_a_function_is_right_whatever_sizes_it_was_made_for(
+    backend, pytestconfig, planned
+):
+    if planned["batch"] == 2:
+        slow_without_kernels(backend, pytestconfig)
     x, plan = inputs(backend), quick_jit(lambda mask: mask.plan(T, S, **planned))(BANDS.mask())
     backend.assert_accurate(backend.run(x, plan), BANDS, x)
 

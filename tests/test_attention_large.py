@@ -7,6 +7,7 @@ import jaxmask as jm
 from tests.checks import assert_near, kernels_only, not_interpreted, with_gradients
 from tests.compiling import quick_jit
 from tests.data import Inputs
+from tests.decoding import slow_without_kernels
 
 pytestmark = not_interpreted
 
@@ -42,6 +43,7 @@ def test_tensors_of_more_than_2_to_the_31_elements(backend):
     assert_last_is_as_if_alone(backend, 2**31 // (256 * 8 * 128) + 1, 256, heads=8, dim=128)
 
 
-def test_a_batch_of_70_000(backend):
+def test_a_batch_of_70_000(backend, pytestconfig):
+    slow_without_kernels(backend, pytestconfig)
     # With up to 32 queries, the main forward kernel would not run.
     assert_last_is_as_if_alone(backend, 70_000, 40 if backend.name == "pallas" else 4, 1, dim=8)

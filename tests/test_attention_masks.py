@@ -6,6 +6,7 @@ import pytest
 from tests.checks import not_interpreted
 from tests.compiling import quick_jit
 from tests.data import documents, holes, integers
+from tests.decoding import slow_without_kernels
 from tests.rules import (
     EVERYTHING,
     causal,
@@ -68,7 +69,9 @@ def test_short_rows(backend, name):
 
 @not_interpreted
 @pytest.mark.parametrize("name", LONG_RULES)
-def test_long_rows(backend, name):
+def test_long_rows(backend, pytestconfig, name):
+    if name not in ("window_of_one_tile", "lengths", "documents", "restarting_positions"):
+        slow_without_kernels(backend, pytestconfig)
     backend.check(LONG_RULES[name], backend.inputs(LONG, batch=(2,), heads=2))
 
 

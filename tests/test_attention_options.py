@@ -9,6 +9,7 @@ import jaxmask as jm
 from tests import data, oracle
 from tests.checks import Backend, for_a_gpu, not_interpreted, with_gradients
 from tests.compiling import quick_jit
+from tests.decoding import slow_without_kernels
 from tests.rules import causal, padding
 
 TOKENS = 270
@@ -19,7 +20,9 @@ jnp_backends = pytest.mark.parametrize("name", ["reference", "blockwise"])
 
 @not_interpreted
 @pytest.mark.parametrize("scale", [0.2, -0.1, 0.0])
-def test_scale(backend, scale):
+def test_scale(backend, pytestconfig, scale):
+    if scale > 0:
+        slow_without_kernels(backend, pytestconfig)
     backend.check(RULE, backend.inputs(TOKENS), scale=scale)
 
 

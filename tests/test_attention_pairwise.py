@@ -88,7 +88,7 @@ def test_the_table_holds_every_pair():
 @not_interpreted
 @pytest.mark.parametrize("index", range(len(ROWS)))
 def test_options_together(backend, pytestconfig, index):
-    if backend.name == "reference" or index % 4:
+    if backend.name == "reference" or index % 8:
         slow_without_kernels(backend, pytestconfig)
     case = make_case(dict(zip(COLUMNS, ROWS[index], strict=True)), backend.name)
     errors = trial.check(case)

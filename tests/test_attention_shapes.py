@@ -5,6 +5,7 @@ import pytest
 
 from tests.checks import for_a_gpu, kernels_only, large, not_interpreted
 from tests.data import documents, integers
+from tests.decoding import slow_without_kernels
 from tests.rules import EVERYTHING, causal, padding, segments, sliding_window, window
 
 
@@ -27,7 +28,9 @@ def test_ragged_last_tile(backend, tokens):
     ],
     ids=str,
 )
-def test_unequal_lengths(backend, T, S, rule):
+def test_unequal_lengths(backend, pytestconfig, T, S, rule):
+    if T * S > 100_000:
+        slow_without_kernels(backend, pytestconfig)
     backend.check(rule, backend.inputs(T, S))
 
 

@@ -10,6 +10,7 @@ import jaxmask as jm
 from tests.checks import for_a_gpu, not_interpreted, with_gradients
 from tests.compiling import quick_jit
 from tests.data import holes, normal, patches
+from tests.decoding import slow_without_kernels
 from tests.rules import causal, from_array, from_fn
 from tests.score_changes import every_option, gated
 
@@ -23,7 +24,8 @@ def test_every_option(backend):
 
 @not_interpreted
 @pytest.mark.parametrize("dim", [128, for_a_gpu(256)])
-def test_every_option_under_checkpoint(backend, dim):
+def test_every_option_under_checkpoint(backend, pytestconfig, dim):
+    slow_without_kernels(backend, pytestconfig)
     x = backend.inputs(T, S, batch=(2,), heads=4, kv_heads=2, dim=dim, d_lse=True)
     rule, options = from_fn(lambda b, h, p, r: r <= p - 40 * h + b), every_option(2, 4, T, S)
 
@@ -45,8 +47,9 @@ def test_vmap_of_grad_gives_each_item_its_gradient_of_a_shared_bias(backend):
 
 
 @not_interpreted
-def test_vmap_of_grad_over_masks_and_every_option_that_is_an_array(backend):
+def test_vmap_of_grad_over_masks_and_every_option_that_is_an_array(backend, pytestconfig):
     """Each item's `b` starts at 0, and its dropout is that of a call of its own."""
+    slow_without_kernels(backend, pytestconfig)
     x = backend.inputs(40, 70, batch=(2, 2), heads=2, d_lse=True)
     rules = [
         from_array(holes(40, 70, seed=n))

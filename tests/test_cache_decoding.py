@@ -54,7 +54,7 @@ MASKS = {
     "inverse": causal() & ~(rules.chunked(8) & rules.segments(IDS)),
 }
 WITHIN_THE_RING = "window", "sliding_window", "traced_window", "chunked", "plan", "either"
-QUICK = [("prefix_lm", False), ("segments", True), ("packed", True), ("with_positions", False)]
+QUICK = [("prefix_lm", False), ("segments", True), ("with_positions", False)]
 
 
 @not_interpreted

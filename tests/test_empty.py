@@ -151,7 +151,13 @@ def test_dot_product_attention(sizes):
 
 @pytest.mark.parametrize("ring", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize(
-    ("B", "T", "heads", "value_dim"), [(0, 3, 2, 6), (2, 0, 2, 6), (2, 3, 0, 6), (2, 3, 2, 0)]
+    ("B", "T", "heads", "value_dim"),
+    [
+        (0, 3, 2, 6),
+        (2, 0, 2, 6),
+        pytest.param(2, 3, 0, 6, marks=slow),
+        pytest.param(2, 3, 2, 0, marks=slow),
+    ],
 )
 def test_a_cache(B, T, heads, value_dim, ring):
     def step(*x):

@@ -19,6 +19,7 @@ from tests.checks import (
 )
 from tests.compiling import quick_jit
 from tests.data import holes, integers, normal, patches
+from tests.decoding import slow_without_kernels
 from tests.rules import EVERYTHING, causal, from_array, from_fn, padding, sliding_window, window
 
 T, S = 150, 260
@@ -61,7 +62,9 @@ def assert_operand_gradients(got, exact, dtype):
 
 
 @pytest.mark.parametrize("name", ["causal", "array", *map(large, [*CASES][2:])])
-def test_masked_scores(backend, name):
+def test_masked_scores(backend, pytestconfig, name):
+    if name in ("local", "key_lengths"):
+        slow_without_kernels(backend, pytestconfig)
     rule, lengths, sizes, options = CASES[name]
     x = backend.inputs(*lengths, **sizes)
     scores = oracle.Scores(x.q, x.k, scale=options.get("scale"), softcap=options.get("softcap"))

@@ -23,7 +23,8 @@ from tests.strategies import BATCH, HEADS, expressions, pair_masks
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
-both_ways = pytest.mark.parametrize("by_key", [False, True], ids=["by_query", "by_key"])
+slow, WAYS = pytest.mark.slow, ["by_query", "by_key"]
+both_ways = pytest.mark.parametrize("by_key", [False, True], ids=WAYS)
 
 
 @functools.partial(quick_jit, static_argnums=(1, 2, 3, 4, 5))
@@ -106,7 +107,7 @@ class Tiles:
         np.testing.assert_array_equal(self.kinds == census.FULL, self.every)
 
 
-@both_ways
+@pytest.mark.parametrize("by_key", [False, pytest.param(True, marks=slow)], ids=WAYS)
 @settings(max_examples=18)
 @given(data=st.data())
 def test_random_expressions_are_planned_soundly(by_key, data):
@@ -116,7 +117,7 @@ def test_random_expressions_are_planned_soundly(by_key, data):
     Tiles(data.draw(expressions(T, S, with_pairs=False)), T, S, shape).assert_sound()
 
 
-@both_ways
+@pytest.mark.parametrize("by_key", [pytest.param(False, marks=slow), True], ids=WAYS)
 @settings(max_examples=6)
 @given(data=st.data())
 def test_random_expressions_with_arrays_and_functions_are_planned_soundly(by_key, data):

@@ -9,6 +9,7 @@ import pytest
 from examples import recipes
 from tests import data, rules
 from tests.checks import not_interpreted
+from tests.decoding import slow_without_kernels
 
 T = 288  # More than two tiles, and a ragged last one.
 HEIGHT, WIDTH = 16, 18
@@ -78,7 +79,9 @@ def test_a_recipe_follows_its_definition(rule):
 
 
 @not_interpreted
-def test_attention_with_a_recipe(backend, rule):
+def test_attention_with_a_recipe(backend, pytestconfig, rule):
+    if rule.text != "tree":
+        slow_without_kernels(backend, pytestconfig)
     backend.check(rule, backend.inputs(T))
 
 
