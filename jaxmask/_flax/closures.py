@@ -11,8 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxmask._flax import references
-from jaxmask._flax.references import ENCLOSING, UNSET, is_variable
+from jaxmask import _references as references
 from jaxmask._masks.arguments import Soundness
 from jaxmask._masks.base import Mask, Positioned, Reach
 from jaxmask._masks.frame import Frame
@@ -20,6 +19,7 @@ from jaxmask._masks.selection import Selection
 from jaxmask._masks.terms import Term
 from jaxmask._planning.plan import Plan
 from jaxmask._pytree import pytree
+from jaxmask._references import ENCLOSING, UNSET, is_variable
 
 
 def _nnx() -> Any:

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmask._cache import KVCache
 from jaxmask._call import all_masks, as_flax_bias, as_flax_mask
-from jaxmask._flax import closures, references
+from jaxmask._flax import closures
 from jaxmask._lookahead import for_decoding
 from jaxmask._masks import arguments
 from jaxmask._masks.base import Mask
 from jaxmask._masks.positional import causal
 from jaxmask._mesh import specs_of, with_auto_axes
+from jaxmask._references import is_variable
 from jaxmask._scene import Scene, count_real
 from jaxmask._scores.options import hoisted
 from jaxmask._sharding.split import spec_of_result
@@ -52,7 +53,7 @@ def sources(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> 
 
 def bound_mask(mask: Any) -> Any:
     """A constructor's `mask`, in the form that an NNX module keeps."""
-    if mask is None or references.is_variable(mask):
+    if mask is None or is_variable(mask):
         return mask
     return closures.held(as_flax_mask(mask))
 

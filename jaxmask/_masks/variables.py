@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from jaxmask._flax import references
+from jaxmask import _references as references
 
 _Arguments = ParamSpec("_Arguments")
 _Mask = TypeVar("_Mask")
