@@ -123,10 +123,11 @@ def alibi(slopes, shift, **options):
 
 def every_option(batch, heads, T, S):
     """All of attention's options that change scores or weights."""
+    lead = [1] * (batch == heads > 1)  # Or else the bias could be read as one for each sequence.
     return {
         "scale": 0.15,
         "softcap": 3.0,
-        "bias": normal(heads, T, S),
+        "bias": normal(*lead, heads, T, S),
         "score_fn": gated(batch, heads, T, S),
         "sinks": 2 + normal(heads),
         "dropout_rate": 0.25,
