@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._arrays import map_leading
@@ -166,10 +167,11 @@ def _occurrences(
     starts = (column_ids != jnp.roll(column_ids, 1)) | (index == 0)
     ends = (column_ids != jnp.roll(column_ids, -1)) | (index == columns - 1)
     slot = jnp.where(starts | ends, column_ids % slots, slots)
-    # `~` turns a least into a greatest. Not `-`: ptxas can drop a minus from a chain of minima.
+    # `~` turns a least into a greatest.
     marks = jnp.stack([index, ~index, jnp.where(starts, ~index, columns)], -1)
     table = jnp.full((slots, 3), columns, jnp.int32)
     found = table.at[slot].min(marks, mode="drop")[row_ids % slots]
     first, last, last_start = found[:, 0], ~found[:, 1], ~found[:, 2]
     is_own_run = (first == last_start) & (column_ids[first] == row_ids)
-    return first, last, is_own_run | (last < first)
+    # LLVM would make a minus of the `~`, and ptxas can drop a minus from a chain of minima.
+    return lax.optimization_barrier((first, last, is_own_run | (last < first)))

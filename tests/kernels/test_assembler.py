@@ -57,6 +57,17 @@ def test_negated_arguments_do_not_make_it():
     assert not has_negated_chain(ptx(attend, X, np.zeros((), np.int32), TABLE))
 
 
+@pytest.mark.parametrize("T", [17, 256])
+def test_a_length_joined_to_several_ids_does_not_make_it(T):
+    """LLVM turns `min(size - 1, ~a, ~b)` into `~max(-size, a, b)`."""
+
+    def attend(x, size, a, b):
+        mask = jm.prefix(size) & jm.segments(a[:T], a) & jm.segments(b[:T], b) & ~jm.causal()
+        return jm.attention(x[:, :T], x, x, mask, implementation="pallas")
+
+    assert not has_negated_chain(ptx(attend, X, np.zeros((), np.int32), TABLE, TABLE))
+
+
 @pytest.mark.parametrize("number", range(6))
 def test_random_calls_do_not_hold_it(number):
     function, arguments = trial.program(cases.draw(0, number, "pallas"))
