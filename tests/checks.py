@@ -128,6 +128,16 @@ class Backend:
             else:
                 self._assert_like_dense(name, result, getattr(dense, name), right)
 
+    def assert_gradients_within(self, bound, got, rule, x, **options):
+        """Bounds the relative errors of dQ, dK and dV, in the Frobenius norm."""
+        options = for_the_oracle(rule, x, **options)
+        exact = oracle.attention(*x[:3], d_out=x.d_out, d_lse=x.d_lse, **options)
+        for name in ("dq", "dk", "dv"):
+            result, right = np.asarray(getattr(got, name), np.float64), getattr(exact, name)
+            error = float(np.linalg.norm(result - right) / np.linalg.norm(right))
+            self.record_property(f"{name}_error[{self.name}]", error)
+            assert error <= bound, f"{name} is {error:.2%} off"
+
     def _assert_like_dense(self, name, result, dense, right):
         error, dense_error = np.abs(result - right), np.abs(dense - right)
         if dense_error.max(initial=0) < 1e-9:  # As with one key, whose weight is exactly 1.

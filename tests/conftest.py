@@ -113,13 +113,15 @@ def _reason_to_skip(item):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Prints the worst of what tests recorded as `error_ratio[<backend>]`."""
+    """Prints the worst of what tests recorded as `<measure>[<backend>]`."""
     worst = {}
     for report in (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")):
         for name, ratio in report.user_properties:
-            if name.startswith("error_ratio["):
+            if "error" in name:
                 worst[name] = max(worst.get(name, (0, "")), (ratio, report.nodeid))
     if worst:
-        terminalreporter.section("worst 16-bit error, as a multiple of dense attention's")
+        terminalreporter.section(
+            "worst 16-bit errors: relative, and as a ratio to dense attention's"
+        )
         for name, (ratio, test) in sorted(worst.items()):
-            terminalreporter.line(f"{name} = {ratio:.2f} in {test}")
+            terminalreporter.line(f"{name} = {ratio:.3g} in {test}")

@@ -26,6 +26,13 @@ def inputs(
     return Inputs(*arrays, lse_cotangent if d_lse else None)
 
 
+def with_offsets(x, q=0, k=0, v=0):
+    """Trained models' tokens have much in common, and normal draws have nothing."""
+    offsets = {"q": q, "k": k, "v": v}
+    moved = {name: np.float32(getattr(x, name)) + by for name, by in offsets.items()}
+    return x._replace(**{name: array.astype(x.q.dtype) for name, array in moved.items()})
+
+
 def documents(*lengths, ids=None):
     """The ids of documents packed into one row: 0, 1, 2 and so on unless given."""
     return np.repeat(np.arange(len(lengths)) if ids is None else ids, lengths)

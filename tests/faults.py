@@ -31,6 +31,7 @@ _GROUPS = (
     "test_attention_tilings.py::"
     "test_several_groups_of_heads_with_nan_in_padding_in_two_backward_kernels[pallas]"
 )
+_OFFSETS = "test_attention_offsets.py::test_a_large_offset_of_the_keys_costs_nothing"
 
 FAULTS = {
     "chunk_edge_off_by_one": Fault(
@@ -153,9 +154,45 @@ FAULTS = {
     ),
     "merge_does_not_fade_earlier_parts": Fault(
         "_backends/hopper/merge.py",
-        "weighted * fade + added",
-        "weighted + added",
+        "x * fade for x in",
+        "x for x in",
         "test_attention_short_queries.py::test_ragged_lengths_with_nan_beyond_them[pallas]",
+    ),
+    "blockwise_leaves_the_drift_in": Fault(
+        "_backends/blockwise/algorithms.py",
+        "dq -= drift *",
+        "dq -= 0 *",
+        f"{_OFFSETS}[blockwise-one-pass]",
+    ),
+    "a_refined_output_has_no_tangent": Fault(
+        "_backends/passes.py",
+        "out += lax.stop_gradient(refined(self.out, self.correction.remainder) - out)",
+        "out = refined(self.out, self.correction.remainder)",
+        "test_attention_offsets.py::test_the_correction_keeps_the_jvp_of_a_gradient",
+    ),
+    "kernels_leave_the_drift_in": Fault(
+        "_backends/hopper/anchors.py",
+        "by_row(sums - true, dq) *",
+        "0 *",
+        f"{_OFFSETS}[pallas-one-pass]",
+    ),
+    "both_consumers_add_the_same_drift": Fault(
+        "_backends/hopper/dq_product.py",
+        " & (consumer < tiles)",
+        "",
+        f"{_OFFSETS}[pallas-one-pass]",
+    ),
+    "delta_from_the_rounded_output": Fault(
+        "_backends/hopper/per_query.py",
+        "refined(*parts)",
+        "parts[0]",
+        f"{_OFFSETS}[pallas-one-pass]",
+    ),
+    "a_peak_rises_with_its_neighbours": Fault(
+        "_backends/hopper/softmax.py",
+        "jnp.where(rises, greatest, self.peak)",
+        "jnp.maximum(greatest, self.peak)",
+        "test_exactness.py::test_keys_that_only_its_neighbours_see_change_no_bit_of_a_query[pallas-200-8.0]",
     ),
     "skipped_scores_left_unwritten": Fault(
         "_backends/hopper/scores.py",

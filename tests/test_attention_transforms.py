@@ -152,3 +152,16 @@ def test_arrays_that_are_slices_from_odd_places(backend):
 
     longer = jax.tree.map(lambda array: np.concatenate([array[:, :1], array], 1), (x, ids, bias))
     backend.assert_accurate(quick_jit(run)(longer), rules.segments(ids), x, bias=bias)
+
+
+@pytest.mark.parametrize("T", [1, 512])
+def test_operands_cut_from_a_flat_array_at_an_odd_place(backend, T):
+    """Their shapes are round, and show nothing of where they start."""
+    x = backend.inputs(T, 512, heads=2, kv_heads=2, dim=64)
+
+    def run(flat):
+        views = jax.tree.map(lambda a, like: a[3 : 3 + like.size].reshape(like.shape), flat, x)
+        return with_gradients(backend.attend(jm.causal()), views)
+
+    flat = jax.tree.map(lambda array: np.pad(array.ravel(), (3, 5)), x)
+    backend.assert_accurate(jax.jit(run)(flat), rules.causal(), x)

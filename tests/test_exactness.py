@@ -97,6 +97,21 @@ def test_extreme_options(backend, options):
     assert_weights_are_right(backend.run(x, rule.mask(), **options), rule, x, **options)
 
 
+@pytest.mark.parametrize("size", [8.0, pytest.param(1e4, marks=not_interpreted)])
+@pytest.mark.parametrize("window", [TOKENS, pytest.param(100, marks=not_interpreted)])
+def test_keys_that_only_its_neighbours_see_change_no_bit_of_a_query(backend, size, window):
+    """They make the neighbours' peaks leap, or lie far out, and the neighbours' anchors move."""
+    ids = np.arange(TOKENS) % 2
+    x = data.with_offsets(data.inputs(jnp.bfloat16, TOKENS), k=2, v=2)
+    mask, own = (rules.sliding_window(window) & rules.segments(ids)).mask(), ids == 0
+    leaps = (~own & (np.arange(TOKENS) > 130))[:, None, None]
+    other = x._replace(k=np.where(leaps, size * x.k, x.k).astype(x.k.dtype))
+    for a, b in zip(
+        *(backend.run(y, mask, reproducible=True)[:5] for y in (x, other)), strict=True
+    ):
+        np.testing.assert_array_equal(np.float32(a)[:, own], np.float32(b)[:, own])
+
+
 def _root(numpy, s, i, j):
     return s + numpy.sqrt(i - j + 0.5)  # NaN wherever a causal mask hides the pair.
 

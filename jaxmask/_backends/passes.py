@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
 from jaxmask._backends import reference
+from jaxmask._backends.correction import Correction, has_known_sums, refined
 from jaxmask._backends.derivatives import guarded, reverse_mode_only
 from jaxmask._backends.interface import (
     Key,
@@ -39,7 +40,7 @@ class Normaliser(NamedTuple):
     rest: PerQuery  # -inf for a query that sees nothing.
 
 
-Attended: TypeAlias = tuple[Output, Normaliser]
+Attended: TypeAlias = tuple[Output, Normaliser, Correction | None]
 
 
 class Upstream(NamedTuple):
@@ -48,14 +49,20 @@ class Upstream(NamedTuple):
     out: Output
     d_out: Output
     normaliser: Normaliser
+    correction: Correction | None
     d_lse: PerQuery | None
     wanted: ArrayGradients  # Zeros, in the shapes of the gradients to give.
+    true_sums: PerQuery | None = None  # Of the rows of dS, where they are known and not zero.
+    anchor_keys: Query | None = None  # What the anchors index, if not the call's own keys.
 
     def delta(self) -> PerQuery:
         """`out . d_out - d_lse`. The gradients that arrive for an empty row may hold anything."""
         rest = self.normaliser.rest
         d_out = jnp.where((self.out == 0) & ~jnp.isfinite(self.d_out), 0, self.d_out)
-        total = (self.out.astype(rest.dtype) * d_out.astype(rest.dtype)).sum(-1)
+        out = self.out.astype(rest.dtype)
+        if self.correction is not None:  # Bits have no tangent, and a `jvp` needs the output's.
+            out += lax.stop_gradient(refined(self.out, self.correction.remainder) - out)
+        total = (out * d_out.astype(rest.dtype)).sum(-1)
         return total if self.d_lse is None else total - jnp.where(rest == -jnp.inf, 0, self.d_lse)
 
 
@@ -93,7 +100,7 @@ def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> PerQuery:
 def _attend(
     passes: Passes, query: Query, key: Key, value: Value, visibility: Visibility, scoring: Scoring
 ) -> tuple[Output, PerQuery]:
-    out, normaliser = varying(passes.forward(query, key, value, visibility, scoring), query)
+    out, normaliser, _ = varying(passes.forward(query, key, value, visibility, scoring), query)
     return out, _lse(passes, normaliser, scoring)
 
 
@@ -101,27 +108,35 @@ def _attend(
 def _attend_forward(passes: Passes, *primals: Any) -> tuple[tuple[Output, PerQuery], Any]:
     change = primals[-1].change
     wanted = tuple(x.value if x.perturbed else None for x in (change.arrays if change else ()))
-    args = custom_vjp_primal_tree_values(primals)
-    out, normaliser = varying(guarded(passes.forward, passes.has_forward_mode)(*args), args[0])
-    return (out, _lse(passes, normaliser, args[-1])), (args, out, normaliser, wanted)
+    query, key, value, visibility, scoring = args = custom_vjp_primal_tree_values(primals)
+    scoring = replace(scoring, wants_correction=query.dtype.itemsize <= 2)
+    forward = guarded(passes.forward, passes.has_forward_mode)
+    out, normaliser, _ = attended = varying(forward(query, key, value, visibility, scoring), query)
+    return (out, _lse(passes, normaliser, scoring)), (args, attended, wanted)
 
 
 @default_promotion()
 def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> Any:
-    args, out, normaliser, wanted = auto_again(residuals)
+    args, (out, normaliser, correction), wanted = auto_again(residuals)
     d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents)
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, normaliser.rest.dtype), wanted)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
-    upstream, scoring = Upstream(out, d_out, normaliser, d_lse, zeros), args[-1]
+    upstream, scoring = Upstream(out, d_out, normaliser, correction, d_lse, zeros), args[-1]
+    # A row's scores, its sink among them, have gradients that sum to that of its lse.
+    sums = None if d_lse is None else jnp.where(normaliser.rest == -jnp.inf, 0, d_lse)
+    d_sinks = None
+    if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
+        lse = _lse(passes, normaliser, scoring)
+        weights = jnp.exp(scoring.sinks[:, None] - jnp.where(lse == -jnp.inf, 0, lse))
+        of_sinks = -weights * upstream.delta()
+        sums, d_sinks = (0 if sums is None else sums) - of_sinks, of_sinks.sum((0, 1))[None]
+    if correction is not None and has_known_sums(scoring):
+        upstream = upstream._replace(true_sums=sums)
     backward = guarded(passes.backward, passes.has_forward_mode)
     dq, dk, dv, d_arrays = varying(backward(*args, upstream), out)
 
     d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)
-    d_change, d_sinks = scoring.change and scoring.change.with_arrays(d_arrays), None
-    if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
-        lse = _lse(passes, normaliser, scoring)
-        weights = jnp.exp(scoring.sinks[:, None] - jnp.where(lse == -jnp.inf, 0, lse))
-        d_sinks = -(weights * upstream.delta()).sum((0, 1))[None]
+    d_change = scoring.change and scoring.change.with_arrays(d_arrays)
     d_scoring = replace(scoring, traced_scale=None, change=d_change, sinks=d_sinks, dropout=None)
     return dq, dk, dv, None, d_scoring
 

@@ -25,6 +25,13 @@ class Scoring:
     change: Change | None
     sinks: Float[Array, "#batch heads"] | None
     dropout: Dropout | None
+    # Whether the forward pass is to give a `Correction`, for the gradients of 16-bit operands.
+    wants_correction: bool = static(default=False)
+
+    @property
+    def gain(self) -> float:
+        """What a weight that survives dropout is multiplied by."""
+        return 1.0 if self.dropout is None else self.dropout.gain
 
     @property
     def is_plain(self) -> bool:

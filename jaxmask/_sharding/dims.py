@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 from jaxtyping import Array
 
+from jaxmask._backends.correction import Correction
 from jaxmask._backends.passes import Normaliser, Upstream
 from jaxmask._masks.terms import Term
 from jaxmask._planning.plan import Visibility
@@ -42,10 +43,11 @@ def of_arguments(query: Array, *rest: Any) -> tuple[Any, ...]:
     return tuple(named)
 
 
-def of_forward(query: Array, *_: Any) -> tuple[Dims, Normaliser]:
+def of_forward(query: Array, *rest: Any) -> tuple[Dims, Normaliser, Correction | None]:
     out: Any = _of_query(query)
     per_query: Any = Dims(out.names[:3])
-    return out, Normaliser(per_query, per_query)
+    correction = Correction(out, per_query) if rest[-1].wants_correction else None
+    return out, Normaliser(per_query, per_query), correction
 
 
 def of_backward(*arguments: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDet
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmask._backends.hopper import decode, fusing, intrinsics, work_order
+from jaxmask._backends.hopper import decode, fusing, intrinsics, tile_intrinsics, work_order
 
 _copy = plgpu.copy_smem_to_gmem
 _SHARED = shared_memory.get_memory_space_idx(core.MemorySpace.SMEM)
@@ -26,8 +26,9 @@ def _copy_or_add(source, destination, predicate=True, reduction_op=None):
         _copy(source, destination)
     else:
         assert reduction_op == "add"
-        # The interpreter cannot reshape a reference.
-        value = dataclasses.replace(source, transforms=source.transforms[:-1])[...]
+        if source.ndim == 2:  # The interpreter cannot reshape a reference.
+            source = dataclasses.replace(source, transforms=source.transforms[:-1])
+        value = source[...]
         pl.when(predicate)(lambda: _add(destination, value.reshape(destination.shape)))
 
 
@@ -39,14 +40,45 @@ def _store_accumulator(accumulator, value):
     jax.ref.set(accumulator, ..., value)
 
 
-def _fetch_add(counter, amount, publish=False):
+def _fetch_add(counter, amount):
     number = counter[0]
     counter[0] = number + amount
     return number
 
 
+def _add_column_sums(x, totals):
+    _add(totals, x.sum(0))
+
+
+def _start_product(left, right, transforms, ones):
+    sums = left[...].astype("float32").sum(0) * (0 if ones is None else ones[...].min())
+    return jax.numpy.dot(left[...].T, right[...], preferred_element_type="float32"), sums
+
+
+def _gather_rows(table, indices):
+    return jax.numpy.where(indices[:, None] < 0, 0, table[...][indices])
+
+
 def _column_of_thread(width):
     return jax.lax.broadcasted_iota("int32", (64, width), 1) & 0b110
+
+
+_INTRINSICS = {
+    "draw": lambda counter, mailbox: _fetch_add(counter, 1),
+    "warp_acquire_add": _fetch_add,
+    "warp_release_add": _fetch_add,
+    # Blocks run one after another, so none finds a tile that another is still zeroing.
+    "wait_for": lambda counter, least: None,
+    "column_of_thread": _column_of_thread,
+    "any_in_warp": lambda flags: flags.any(),
+}
+_TILE_INTRINSICS = {
+    "start_product": _start_product,
+    "add_column_sums": _add_column_sums,
+    "widened": lambda x: jax.lax.optimization_barrier(x).astype("float32"),
+    "low_bytes": lambda x: x.astype("int8"),
+    "gather_rows": _gather_rows,
+}
 
 
 def _not_interpreted(function):
@@ -74,12 +106,8 @@ def interpreted():
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _only_in_shared_memory("check_read"),
         _only_in_shared_memory("check_write"),
-        mock.patch.object(intrinsics, "draw", lambda counter, mailbox: _fetch_add(counter, 1)),
-        mock.patch.object(intrinsics, "warp_fetch_add", _fetch_add),
-        # Blocks run one after another, so none finds a tile that another is still zeroing.
-        mock.patch.object(intrinsics, "wait_for", lambda counter, least: None),
-        mock.patch.object(intrinsics, "column_of_thread", _column_of_thread),
-        mock.patch.object(intrinsics, "any_in_warp", lambda flags: flags.any()),
+        mock.patch.multiple(intrinsics, **_INTRINSICS),
+        mock.patch.multiple(tile_intrinsics, **_TILE_INTRINSICS),
         # It cannot reshape a reference.
         mock.patch.object(decode, "bundled", lambda tables: (tables, lambda same: same)),
         mock.patch.object(decode, "multiprocessors", lambda: 4),

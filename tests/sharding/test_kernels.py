@@ -59,6 +59,19 @@ def as_four_devices(passes, name, static, *arguments):
     )
 
 
+@pytest.fixture
+def ring_of_four(monkeypatch):
+    def distribute(passes, *_):
+        return meshes._replaced(
+            passes, functools.partial(as_four_devices, meshes.vmap_as_batch(passes))
+        )
+
+    monkeypatch.setattr("jaxmask._call.distribute", distribute)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
@@ -68,16 +81,14 @@ def as_four_devices(passes, name, static, *arguments):
     ],
     ids=["documents", "window", "every_option"],
 )
-def test_the_steps_of_a_ring_of_four(backend, monkeypatch, rule, options):
-    def distribute(passes, *_):
-        return meshes._replaced(
-            passes, functools.partial(as_four_devices, meshes.vmap_as_batch(passes))
-        )
-
-    monkeypatch.setattr("jaxmask._call.distribute", distribute)
-    jax.clear_caches()
+def test_the_steps_of_a_ring_of_four(backend, ring_of_four, rule, options):
     backend.check(rule, backend.inputs(T, heads=2, d_lse=True), **options)
-    jax.clear_caches()
+
+
+@pytest.mark.parametrize("d_lse", [False, True])
+def test_offsets_in_a_ring_of_four(backend, ring_of_four, d_lse):
+    x = data.with_offsets(data.inputs(jnp.bfloat16, T, heads=2, d_lse=d_lse), k=16, v=4)
+    backend.assert_gradients_within(0.01, backend.run(x, RULE.mask()), RULE, x)
 
 
 @needs_devices

@@ -2,12 +2,12 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from jaxmask._arrays import accumulator_dtype
 from jaxmask._backends.blockwise.tiles import (
@@ -20,6 +20,13 @@ from jaxmask._backends.blockwise.tiles import (
     join,
     take,
     visit,
+)
+from jaxmask._backends.correction import (
+    Correction,
+    has_known_sums,
+    keys_at,
+    remainder_of,
+    rounded,
 )
 from jaxmask._backends.interface import (
     Key,
@@ -51,8 +58,22 @@ def forward(
     scoring = scoring.map_pairs(tiling.pairs)
     run = functools.partial(_forward, headroom(visibility.kv_len, tiling.operand_dtype))
     _, results = by_sequence(run, tiling.walk, scoring, (), tiling.rows(query), *columns)
-    out, peak, rest = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
-    return out.astype(query.dtype), Normaliser(peak[..., 0], rest[..., 0])
+    out, peak, rest, *more = (join(x, tiling.walk.shape.rows, visibility.q_len) for x in results)
+    correction = None
+    if scoring.wants_correction:
+        precise, anchors = more
+        correction = Correction(remainder_of(precise, query.dtype), anchors[..., 0])
+    return out.astype(query.dtype), Normaliser(peak[..., 0], rest[..., 0]), correction
+
+
+class _Row(NamedTuple):
+    """What a tile of queries has gathered so far. The last two are for a `Correction`."""
+
+    out: Float[Array, "batch heads rows value_dim"]
+    peak: Float[Array, "batch heads rows 1"]  # Of the keys alone.
+    total: Float[Array, "batch heads rows 1"]
+    excess: Float[Array, "batch heads rows 1"] | None = None  # What rounding adds to the total.
+    anchors: Int32[Array, "batch heads rows 1"] | None = None
 
 
 def _forward(
@@ -63,27 +84,50 @@ def _forward(
     def row_tile(row: Array) -> tuple[Array, ...]:
         queries = take(q, row)
 
-        def step(tile: Tile, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            out, peak, total = state
-            local = scoring.map_pairs(tile.of_pairs)
+        def step(tile: Tile, so_far: _Row) -> _Row:
+            local, values = scoring.map_pairs(tile.of_pairs), take(v, tile.column)
             scaled = _scaled(queries, take(k, tile.column), rows, local)
             scores = local.scores(scaled, tile.visible(), *tile.indices())
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            mixed = _mix(local.drop(weights) * shrink, take(v, tile.column))
-            out = out * fade + _by_head(mixed, rows)
-            return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
+            peak = jnp.maximum(so_far.peak, scores.max(-1, keepdims=True))
+            weights, fade = jnp.exp(scores - peak), jnp.exp(so_far.peak - peak)
+            kept = local.drop(weights) * shrink
+            out = so_far.out * fade + _by_head(_mix(kept, values), rows)
+            total = so_far.total * fade + weights.sum(-1, keepdims=True)
+            if so_far.excess is None or so_far.anchors is None:
+                return _Row(out, peak, total)
+            excess = (rounded(kept, values.dtype) - kept).sum(-1, keepdims=True)
+            excess = so_far.excess * fade + excess / (shrink * scoring.gain)
+            at_peak = tile.indices()[1][0] + lax.argmax(scores, 3, jnp.int32)[..., None]
+            anchors = jnp.where(peak > so_far.peak, at_peak, so_far.anchors)
+            return _Row(out, peak, total, excess, anchors)
 
         zeros = jnp.zeros_like(_by_head(queries, rows)[..., :1], dtype)
-        sinks = zeros + (-jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None])
         # A finite peak keeps a row that has seen nothing yet from computing inf - inf.
-        peak = jnp.maximum(sinks, jnp.finfo(dtype).min)
-        state = zeros.repeat(v.shape[-1], -1), peak, jnp.exp(sinks - peak)
-        out, peak, total = visit(walk, row, step, state)
-        return out / jnp.where(total == 0, 1, total * shrink), peak, jnp.log(total)
+        start = _Row(zeros.repeat(v.shape[-1], -1), zeros + jnp.finfo(dtype).min, zeros)
+        if scoring.wants_correction:
+            start = start._replace(excess=zeros, anchors=jnp.full_like(zeros, -1, jnp.int32))
+        return _normalised(visit(walk, row, step, start), scoring, shrink)
 
     results = lax.map(row_tile, jnp.arange(walk.row_tiles, dtype=jnp.int32))
     return (), tuple(x.swapaxes(0, 1) for x in results)
+
+
+def _normalised(row: _Row, scoring: Scoring, shrink: float) -> tuple[Array, ...]:
+    """The output, the peak and the rest; and for a `Correction` a finer output and the anchors."""
+    (out, peak, total, excess, anchors), fade = row, 1.0
+    if scoring.sinks is not None:
+        sinks = scoring.sinks[:, :, None, None]
+        peak = jnp.maximum(peak, sinks)
+        fade = jnp.exp(row.peak - peak)
+        out, total = out * fade, total * fade + jnp.exp(sinks - peak)
+
+    def over(total: Array) -> Array:
+        return out / jnp.where(total == 0, 1, total * shrink)
+
+    results = over(total), peak, jnp.log(total)
+    if excess is None or anchors is None:
+        return results
+    return *results, over(total + excess * fade), anchors
 
 
 def backward(
@@ -105,11 +149,16 @@ def backward(
     tiled += d_out, *(tiling.rows(x[..., None], x.dtype) for x in per_query)
     count = len(scoring.change.operands) if scoring.change else 0
     totals = jax.tree.map(tiling.pairs, upstream.wanted[:count]) + upstream.wanted[count:]
-    totals, (dq, dk, dv) = by_sequence(
+    totals, (dq, sums, dk, dv) = by_sequence(
         _backward, tiling.walk, scoring.map_pairs(tiling.pairs), totals, *tiled
     )
+    dq, sums = (join(x, rows, visibility.q_len) for x in (dq, sums))
+    if upstream.correction is not None:
+        drift = sums if upstream.true_sums is None else sums - upstream.true_sums[..., None]
+        keys = key if upstream.anchor_keys is None else upstream.anchor_keys
+        dq -= drift * keys_at(keys, upstream.correction.anchors)
     return (
-        join(dq * scoring.scale(5), rows, visibility.q_len).astype(query.dtype),
+        (dq * scoring.scale(4)).astype(query.dtype),
         join(dk * scoring.scale(5), columns, visibility.kv_len).astype(key.dtype),
         join(dv, columns, visibility.kv_len).astype(value.dtype),
         jax.tree.map(lambda x, like: x[*map(slice, like.shape)], totals, upstream.wanted),
@@ -119,15 +168,15 @@ def backward(
 def _backward(
     walk: Walk, scoring: Scoring, totals: ArrayGradients, q: Tiled, k: Tiled, v: Tiled, *more: Tiled
 ) -> Any:
-    """The gradients, those of `q` and `k` still without the scale."""
+    """dQ, the sums that show its drift, dK and dV. dQ and dK still lack the scale."""
     dtype, rows = accumulator_dtype(q.dtype), walk.shape.rows
 
-    def row_tile(sums: tuple[Any, ...], row: Array) -> tuple[Any, Array]:
+    def row_tile(sums: tuple[Any, ...], row: Array) -> tuple[Any, Any]:
         queries, d_out, *per_query = (take(x, row) for x in (q, *more))
         peak, rest, delta = (_by_head(x, rows) for x in per_query)
 
         def step(tile: Tile, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            dq, dk, dv, totals = state
+            dq, row_sums, dk, dv, totals = state
             local, keys = scoring.map_pairs(tile.of_pairs), take(k, tile.column)
             scaled = _scaled(queries, keys, rows, local)
             scores, pull_back = _scores_and_pull_back(tile, local, scaled, totals)
@@ -135,19 +184,22 @@ def _backward(
             weights = jnp.exp(jnp.where(scores > peak, 0, scores - peak) - rest)
             d_weights = local.drop(_pairwise(d_out, take(v, tile.column), rows))
             d_scaled, totals = pull_back(weights * (d_weights - delta))
+            counted = rounded(d_scaled, keys.dtype) - (0 if has_known_sums(scoring) else d_scaled)
             return (
                 dq + _mix(d_scaled, keys),
+                row_sums + counted.sum(-1).reshape(row_sums.shape),
                 add_at(dk, (0, tile.column), _mix_transposed(d_scaled, queries)[:, None]),
                 add_at(dv, (0, tile.column), _mix_transposed(local.drop(weights), d_out)[:, None]),
                 totals,
             )
 
-        dq, *sums_so_far = visit(walk, row, step, (jnp.zeros_like(queries, dtype), *sums))
-        return tuple(sums_so_far), dq
+        dq = jnp.zeros_like(queries, dtype)
+        dq, row_sums, *sums_so_far = visit(walk, row, step, (dq, dq[..., :1], *sums))
+        return tuple(sums_so_far), (dq, row_sums)
 
     zeros = jnp.zeros_like(k, dtype), jnp.zeros_like(v, dtype), totals
-    (dk, dv, totals), dq = lax.scan(row_tile, zeros, jnp.arange(walk.row_tiles, dtype=jnp.int32))
-    return totals, (dq.swapaxes(0, 1), dk, dv)
+    (dk, dv, totals), own = lax.scan(row_tile, zeros, jnp.arange(walk.row_tiles, dtype=jnp.int32))
+    return totals, (*(x.swapaxes(0, 1) for x in own), dk, dv)
 
 
 def _scores_and_pull_back(

@@ -6,8 +6,10 @@ is a sum along the keys, or if the heads are wide. It repeats two of the five pr
 mask those cost less than the passes over memory that it saves.
 """
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxmask._backends.hopper.anchors import Anchors
 from jaxmask._backends.hopper.fragments import ROWS
 from jaxmask._backends.hopper.key_gradients import key_gradients
 from jaxmask._backends.hopper.launch import padded_dim, tileable
@@ -52,8 +54,8 @@ def backward(
     def tiled(*operands: Array) -> list[Array]:
         return [tileable(x, LONGEST_TILE, padded_dim(x)) for x in operands]
 
-    *operands, out = tiled(query, key, value, upstream.d_out, upstream.out)
-    sources = FieldSources.of(upstream._replace(out=out))
+    operands = tiled(query, key, value, upstream.d_out)
+    sources = FieldSources.of(upstream)
     fields = sources if narrow else per_query(sources, operands[3], scoring)
     # For the kernels that do not clear padding themselves.
     zeroed = without_padding_tokens(query, key, value, visibility)
@@ -67,7 +69,8 @@ def backward(
             along_keys, (batch, heads, q_len, kv_len), by_query, reproducible
         )
         inputs, walk = BackwardInputs(*cleared, per_query=fields), visibility.walk(by_query)
-        dq, fields = query_gradients(inputs, walk, together, scoring, sums)
+        anchors = Anchors.of(upstream, inputs.k)
+        dq, fields = query_gradients(inputs, anchors, walk, together, scoring, sums)
         d_operands = sums.collect()
 
     sums = OperandGradients.of(others, (batch, heads, kv_len, q_len), by_key, reproducible)
@@ -75,10 +78,12 @@ def backward(
     if is_wide:
         dk, dv = wide_key_gradients(inputs, visibility.walk(by_key), scoring, sums)
     else:
-        summed_dq, dk, dv = key_gradients(
+        summed, dk, dv = key_gradients(
             inputs, visibility, by_key, scoring, sums, with_dq=dq is None, skips=narrow
         )
-        dq = summed_dq if dq is None else dq
+        if summed is not None:
+            scale = jnp.atleast_1d(jnp.float32(scoring.scale(1)))
+            dq = summed.rounded(Anchors.of(upstream, inputs.k), scale, like=inputs.q)
     d_operands |= sums.collect()
     assert dq is not None
 

@@ -20,7 +20,7 @@ def matrices(shape: tuple[int, ...], dtype: DTypeLike, like: int | None = None) 
 
     A product's two factors need one swizzle: `like` is the number of columns of the other.
     """
-    swizzle = math.gcd(128, (like or shape[-1]) * jnp.dtype(dtype).itemsize)
+    swizzle = math.gcd(128, math.gcd(64, like or shape[-1]) * jnp.dtype(dtype).itemsize)
     tile = 8, swizzle // jnp.dtype(dtype).itemsize
     transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
@@ -108,13 +108,20 @@ def send(result: Float[Array, "rows columns"], staging: Ref, destination: Ref) -
 
     The destination may have fewer rows.
     """
-    width = staging.shape[1]
-    for start in range(0, result.shape[1], width):
+    send_together((result, staging, destination))
+
+
+def send_together(*parcels: tuple[Float[Array, "rows columns"], Ref, Ref]) -> None:
+    """`send` for results of one shape, each with its own staging buffer: none waits for another."""
+    columns, width = (x.shape[1] for x in parcels[0][:2])
+    for start in range(0, columns, width):
         finish_sending()
-        staging[...] = result[:, start : start + width].astype(staging.dtype)
+        for result, staging, _ in parcels:
+            staging[...] = result[:, start : start + width].astype(staging.dtype)
         plgpu.commit_smem()
-        piece = destination.at[:, pl.ds(start, width)]
-        plgpu.copy_smem_to_gmem(staging.at[: piece.shape[0]], piece)
+        for _, staging, destination in parcels:
+            piece = destination.at[:, pl.ds(start, width)]
+            plgpu.copy_smem_to_gmem(staging.at[: piece.shape[0]], piece)
 
 
 def finish_sending() -> None:

@@ -28,7 +28,7 @@ from jaxmask._backends.hopper.fragments import (
 from jaxmask._backends.hopper.head_packing import HeadPacking
 from jaxmask._backends.hopper.key_stream import stream_keys
 from jaxmask._backends.hopper.launch import CONSUMERS, bundled, launch, specialise, tileable
-from jaxmask._backends.hopper.merge import THREADS, merge
+from jaxmask._backends.hopper.merge import THREADS, Parts, merge
 from jaxmask._backends.hopper.padding import Padding, clear
 from jaxmask._backends.hopper.scorer import Scorer
 from jaxmask._backends.hopper.softmax import OnlineSoftmax, weight_of_peak
@@ -86,9 +86,11 @@ def forward(
         staging=matrices((CONSUMERS, ROWS, piece), jnp.float32),
     )
     parts = batch, kv_heads, splits * CONSUMERS
-    outputs = (
+    per_row = jax.ShapeDtypeStruct((*parts, row_tiles * ROWS), jnp.float32)
+    outputs = Parts(
         jax.ShapeDtypeStruct((*parts, q.shape[2], round_up(value_dim, THREADS)), jnp.float32),
-        jax.ShapeDtypeStruct((2, *parts, row_tiles * ROWS), jnp.float32),
+        jax.ShapeDtypeStruct((2, *per_row.shape), jnp.float32),
+        (per_row, per_row.update(dtype=jnp.int32)) if scoring.wants_correction else None,
     )
     bundle, unbundle = bundled((walk, padding and padding.real))
 
@@ -102,11 +104,11 @@ def forward(
         kernel = _Kernel(item, packing.group, row_tile * ROWS, *own, walk, real, *refs)
         lax.cond(kernel.steps > 0, lambda: specialise(kernel.produce, kernel.consume), kernel.idle)
 
-    run = launch(body, "jaxmask_decode", len(order), outputs, scratch)
+    run = launch(body, "jaxmask_decode", len(order), [outputs], scratch)
     packed = laid_out(packing.scoring(scoring), walk.shape)
-    outs, normalisers = run(bundle, q, k, v, packed)
-    out, normaliser = merge(outs, normalisers, scoring, packing, k.shape[1], dtype)
-    return out[..., : value.shape[3]], normaliser
+    (parts,) = run(bundle, q, k, v, packed)
+    merged = merge(parts, scoring, packing, k.shape[1], dtype)
+    return jax.tree.map(lambda x: x[..., : value.shape[3]] if x.ndim == 4 else x, merged)
 
 
 def _splits(batch: int, blocks_per_sequence: int, tiles: int) -> int:
@@ -132,8 +134,7 @@ class _Kernel(NamedTuple):
     k: Ref
     v: Ref
     scoring: Scoring
-    out: Ref
-    normalisers: Ref  # The peaks, and the rests.
+    parts: Parts
     scratch: _Scratch
 
     def produce(self) -> None:
@@ -156,15 +157,19 @@ class _Kernel(NamedTuple):
             def turn(n: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
                 return self._step(scorer, n * CONSUMERS + consumer, softmax, out)
 
-            start = OnlineSoftmax.start(scorer, None, weight_of_peak(self.v.shape[1], self.v.dtype))
+            start = OnlineSoftmax.start(scorer, weight_of_peak(self.v.shape[1], self.v.dtype))
             return lax.fori_loop(0, turns, turn, start), out[...]
 
         plgpu.barrier_wait(scratch.queries_arrived)
         softmax, out = pl.run_scoped(accumulate, accumulator(self.v.shape[3]))
-        destination = self.out.at[*self._part(consumer), self._stored_rows()]
-        out, normaliser = softmax.finish(out)
+        destination = self.parts.outs.at[*self._part(consumer), self._stored_rows()]
+        out, normaliser, growth, anchors = softmax.finish(out, scorer)
         send(out, scratch.staging.at[consumer], destination)
         self._store_normaliser(consumer, *normaliser)
+        if self.parts.for_correction is not None:
+            growth = per_row_of(1) if growth is None else growth
+            for values, own in zip(self.parts.for_correction, (growth, anchors), strict=True):
+                values[*self._part(consumer), pl.ds(self.first_row, ROWS)] = own
         finish_sending()
 
     def idle(self) -> None:
@@ -181,14 +186,16 @@ class _Kernel(NamedTuple):
         first_key = column_tile(ticket) * width
         tile = Tile(self.item.where, self.first_row, first_key, width, rows_per_query=self.group)
         scores = TileMask(self.walk, tile, ticket).apply(scorer.scores(products, tile))
-        softmax, scores, out[...] = softmax.rise(scores, scores.max(axis=1), out[...], scorer)
-        softmax, weights = softmax.add(scores, scorer)
+        softmax, scores, out[...] = softmax.rise(scores, scores.max(axis=1), out[...], scorer, tile)
+        softmax, weights = softmax.add(scores, scorer, tile)
+        weights = weights.astype(self.v.dtype)
+        softmax = softmax.count(weights)
 
         (v,) = values.wait(step)
         if self.real is not None:
             own = self.real, self.item.where, column_tile(ticket), v
             pl.when(must_check(ticket))(lambda: clear(*own))
-        plgpu.wgmma(out, scorer.dropper(tile)(weights).astype(v.dtype), v)
+        plgpu.wgmma(out, weights, v)
         plgpu.wgmma_wait(0)
         values.release(step)
         return softmax
@@ -198,7 +205,8 @@ class _Kernel(NamedTuple):
 
     def _store_normaliser(self, consumer: Array | int, peak: Array, rest: Array) -> None:
         own = *self._part(consumer), pl.ds(self.first_row, ROWS)
-        self.normalisers[0, *own], self.normalisers[1, *own] = peak, rest
+        normalisers = self.parts.normalisers
+        normalisers[0, *own], normalisers[1, *own] = peak, rest
 
     def _stored_rows(self) -> Any:
         """The other rows of the product hold garbage, which reaches no other row."""

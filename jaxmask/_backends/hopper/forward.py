@@ -11,11 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._arrays import shared_index
-from jaxmask._backends.hopper.buffers import send, staging_for
+from jaxmask._backends.correction import Correction, leading_bits
+from jaxmask._backends.hopper import tile_intrinsics
+from jaxmask._backends.hopper.buffers import send_together, staging_for
 from jaxmask._backends.hopper.fragments import (
     ROWS,
     Ref,
     accumulator,
+    by_row,
     matrix_of,
     transposed,
 )
@@ -23,7 +26,7 @@ from jaxmask._backends.hopper.launch import launch, padded_dim, specialise, tile
 from jaxmask._backends.hopper.padding import Padding, clearing
 from jaxmask._backends.hopper.resident import KeyRings, Resident, Share
 from jaxmask._backends.hopper.scorer import Scorer
-from jaxmask._backends.hopper.softmax import OnlineSoftmax, weight_of_peak
+from jaxmask._backends.hopper.softmax import Finished, OnlineSoftmax, weight_of_peak
 from jaxmask._backends.hopper.tile import Tile, TileMask, laid_out, load_span
 from jaxmask._backends.hopper.work_order import WorkOrder
 from jaxmask._backends.interface import Key, Query, Value
@@ -36,7 +39,7 @@ from jaxmask._scores.scoring import Scoring
 
 class _Scratch(NamedTuple):
     rings: KeyRings
-    staging: Ref
+    staging: tuple[Ref, ...]  # For the output, and perhaps for its remainder.
     meeting: Ref
 
 
@@ -54,14 +57,22 @@ def forward(
 
     order = WorkOrder(batch, heads // together, kv_heads, walk.row_tiles, last_tile_first=True)
     items_drawn = jax.new_ref(jnp.zeros(1, jnp.int32))
+    per_query: Any = jax.ShapeDtypeStruct((batch, heads, walk.row_tiles * rows), jnp.float32)
+    out: Any = jax.ShapeDtypeStruct((*q.shape[:3], value_dim), q.dtype)
+    correction = Correction(out.update(dtype=jnp.int8), per_query.update(dtype=jnp.int32))
+    outputs = (
+        out,
+        Normaliser(per_query, per_query),
+        correction if scoring.wants_correction else None,
+    )
+    sent = (out, correction.remainder) if scoring.wants_correction else (out,)
+    most = 128 if value_dim <= 128 else 128 // len(sent)  # Wide heads leave less room.
     scratch = _Scratch(
         rings=KeyRings.of([q], k, v, columns, consumers, room=128 << 10),
-        staging=staging_for(v, consumers, most=128),
+        staging=tuple(staging_for(x, consumers, most) for x in sent),
         meeting=plgpu.Barrier(num_arrivals=consumers),
     )
     assert scratch.rings.values.slots > 1, "A step waits for its values while it holds the last."
-    per_query = jax.ShapeDtypeStruct((batch, heads, walk.row_tiles * rows), jnp.float32)
-    outputs = jax.ShapeDtypeStruct((*q.shape[:3], value_dim), q.dtype), (per_query, per_query)
 
     def body(q: Ref, k: Ref, v: Ref, walk: Walk, *refs: Any) -> None:
         block = Resident(order, items_drawn, (q,), k, v, walk, refs[-1].rings)
@@ -69,9 +80,10 @@ def forward(
 
     run = launch(body, "jaxmask_forward", order.resident_blocks, outputs, scratch, consumers)
     padding = Padding.of(visibility.by_key, kv_heads, columns)
-    out, parts = run(q, k, v, walk, padding, laid_out(scoring, shape))
-    normaliser = Normaliser(*(x[..., :q_len].swapaxes(1, 2) for x in parts))
-    return out[:, :q_len, :, : value.shape[3]], normaliser
+    return jax.tree.map(
+        lambda x: x[:, :q_len, :, : value.shape[3]] if x.ndim == 4 else x[..., :q_len].mT,
+        run(q, k, v, walk, padding, laid_out(scoring, shape)),
+    )
 
 
 class _Kernel(NamedTuple):
@@ -81,6 +93,7 @@ class _Kernel(NamedTuple):
     scoring: Scoring
     out: Ref
     normaliser: tuple[Ref, Ref]
+    correction: tuple[Ref, Ref] | None
     scratch: _Scratch
 
     def consume(self, consumer: Array) -> None:
@@ -90,7 +103,7 @@ class _Kernel(NamedTuple):
         scorer, sinks = Scorer(self.scoring, share.sequence), self.scoring.sinks
         sink = None if sinks is None else sinks[shared_index(sinks, share.where)]
         _, kv_len, _, value_dim = self.block.v.shape
-        start = OnlineSoftmax.start(scorer, sink, weight_of_peak(kv_len, self.out.dtype))
+        start = OnlineSoftmax.start(scorer, weight_of_peak(kv_len, self.out.dtype))
         attend = functools.partial(self._attend, share, consumer, (first_step, end), start)
 
         def see_nothing() -> tuple[Array, OnlineSoftmax]:
@@ -100,9 +113,20 @@ class _Kernel(NamedTuple):
         out, softmax = lax.cond(
             end > first_step, lambda: pl.run_scoped(attend, accumulator(value_dim)), see_nothing
         )
-        out, parts = softmax.finish(out)
-        send(out, self.scratch.staging.at[consumer], self.out.at[share.tokens])
-        for destination, part in zip(self.normaliser, parts, strict=True):
+        self._write(consumer, share, softmax.finish(out, scorer, sink))
+
+    def _write(self, consumer: Array, share: Share, finished: Finished) -> None:
+        out, staging = finished.out, [x.at[consumer] for x in self.scratch.staging]
+        parcels = [(out, staging[0], self.out.at[share.tokens])]
+        per_query: list[tuple[Ref, Any]] = [*zip(self.normaliser, finished.normaliser, strict=True)]
+        if self.correction is not None:
+            (remainder, anchors), growth = self.correction, finished.growth
+            precise = out if growth is None else out * by_row(1 / growth, out)
+            own = tile_intrinsics.low_bytes(leading_bits(precise, self.out.dtype))
+            parcels.append((own, staging[1], remainder.at[share.tokens]))
+            per_query.append((anchors, finished.anchors))
+        send_together(*parcels)
+        for destination, part in per_query:
             destination[*share.where, share.rows] = part
 
     def _attend(
@@ -127,6 +151,7 @@ class _Kernel(NamedTuple):
             plgpu.wgmma(acc, q, transposed(*keys.contents(step)))
             if last_weights is not None:
                 plgpu.wgmma(out, last_weights, *values.contents(step - 1))
+                softmax = softmax.count(last_weights)
             ticket = tickets[keys.slot(step)]
             tile = Tile(share.where, share.first_row, column_tile(ticket) * width, width)
             mask = TileMask(walk, tile, ticket, span)
@@ -139,13 +164,13 @@ class _Kernel(NamedTuple):
             greatest = scores.max(axis=1)
             clear(*values.wait(step))
             if last_weights is None:
-                softmax, scores, _ = softmax.rise(scores, greatest, None, scorer)
+                softmax, scores, _ = softmax.rise(scores, greatest, None, scorer, tile)
             else:
                 so_far = out[...]
                 values.release(step - 1)
-                softmax, scores, out[...] = softmax.rise(scores, greatest, so_far, scorer)
-            softmax, weights = softmax.add(scores, scorer)
-            return softmax, scorer.dropper(tile)(weights).astype(q.dtype)
+                softmax, scores, out[...] = softmax.rise(scores, greatest, so_far, scorer, tile)
+            softmax, weights = softmax.add(scores, scorer, tile)
+            return softmax, weights.astype(q.dtype)
 
         def advance(step: Array, carry: tuple[OnlineSoftmax, Array | None]) -> Any:
             keys.wait(step)  # Before the accumulator exists, so that ptxas need not zero it.
@@ -154,6 +179,7 @@ class _Kernel(NamedTuple):
         first = advance(first_step, (start, None))
         softmax, weights = lax.fori_loop(first_step + 1, end, advance, first)
         plgpu.wgmma(out, weights, *values.contents(end - 1))
+        softmax = softmax.count(weights)
         total = out[...]
         values.release(end - 1)
         return total, softmax

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
 Ref: TypeAlias = Any  # A reference to global or shared memory, an accumulator or a barrier.
@@ -43,8 +44,8 @@ def matrix_of(value: float, columns: int) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS, columns), value, jnp.float32), MATRIX)
 
 
-def per_row_of(value: Array | float) -> Array:
-    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), PER_ROW)
+def per_row_of(value: Array | float, dtype: DTypeLike = jnp.float32) -> Array:
+    return plgpu.layout_cast(jnp.full((ROWS,), value, dtype), PER_ROW)
 
 
 def load_per_row(source: Ref) -> Shaped[Array, "rows"]:

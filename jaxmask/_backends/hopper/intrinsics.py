@@ -1,4 +1,4 @@
-"""What Pallas lacks, in PTX: atomic adds with a result, a wait, a vote and a thread's place."""
+"""What Pallas lacks, in PTX: counters and flags between blocks, a vote and a thread's place."""
 
 from typing import Any
 
@@ -26,16 +26,24 @@ def draw(counter: Ref, mailbox: Ref) -> Int32[Array, ""]:
     return mailbox[0]
 
 
-def warp_fetch_add(counter: Ref, amount: int, *, publish: bool = False) -> Int32[Array, ""]:
-    """A single warp adds to a counter, and gets the value before.
+# The next three hand memory that a copy has written to another block's copies. Those go through the
+# async proxy, and flags through the generic one, so each side needs a proxy fence as well.
+_PROXY_FENCE = "fence.proxy.async.global;"
+_FIRST_LANE = ".reg .pred p; .reg .b32 n; mov.u32 n, %laneid; setp.eq.u32 p, n, 0;"
+_WARP_BARRIER = "bar.warp.sync 0xffffffff;"  # Unlike a shuffle, it orders the lanes' accesses.
 
-    With `publish`, its finished copies reach the copy engines of all blocks before the sum does.
-    """
-    fence = "fence.proxy.async.global; fence.acq_rel.gpu;" if publish else ""
+
+def warp_release_add(counter: Ref, amount: int) -> None:
+    """A single warp adds to a counter. Whoever acquires the sum sees the warp's finished copies."""
+    add = f"@p red.release.gpu.add.u32 [$0], {amount};"
+    _on_counter(f"{{ {_FIRST_LANE} {_PROXY_FENCE} {_WARP_BARRIER} {add} }}", counter)
+
+
+def warp_acquire_add(counter: Ref, amount: int) -> Int32[Array, ""]:
+    """A single warp adds to a counter, and acquires the value before, for copies that follow."""
     ptx = (
-        f"{{ .reg .pred p; .reg .b32 n; {fence} mov.u32 n, %laneid; setp.eq.u32 p, n, 0; "
-        f"@p atom.relaxed.gpu.add.u32 n, [$1], {amount}; "
-        "shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff; }"
+        f"{{ {_FIRST_LANE} @p atom.acquire.gpu.add.u32 n, [$1], {amount}; {_WARP_BARRIER} "
+        f"{_PROXY_FENCE} shfl.sync.idx.b32 $0, n, 0, 31, 0xffffffff; }}"
     )
 
     def fetch_and_add(_: Any, counter: Any) -> Any:
@@ -50,17 +58,18 @@ def warp_fetch_add(counter: Ref, amount: int, *, publish: bool = False) -> Int32
 
 
 def wait_for(counter: Ref, least: int) -> None:
-    """Spins until a counter reaches `least`. Pallas has no `while_loop` for a single warp."""
-    ptx = (
-        "{ .reg .pred p; .reg .b32 n; again: ld.relaxed.gpu.u32 n, [$0]; "
-        f"setp.lt.u32 p, n, {least}; @p bra again; }}"
-    )
+    """Spins until a counter reaches `least`, and acquires it. A warp has no `while_loop`."""
+    spin = f"again: ld.acquire.gpu.u32 n, [$0]; setp.lt.u32 p, n, {least}; @p bra again;"
+    _on_counter(f"{{ .reg .pred p; .reg .b32 n; {spin} {_PROXY_FENCE} }}", counter)
 
-    def spin(_: Any, counter: Any) -> None:
-        mgpu_utils.inline_ptx(ptx, mgpu_utils.memref_ptr(counter), has_side_effects=True)
+
+def _on_counter(ptx: str, counter: Ref) -> None:
+    def run(_: Any, counter: Any) -> None:
+        pointer = mgpu_utils.memref_ptr(counter)
+        mgpu_utils.inline_ptx(ptx, pointer, has_side_effects=True, convergent=True)
 
     inline: Any = plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
-    inline(spin)(counter)
+    inline(run)(counter)
 
 
 def any_in_warp(flags: Bool[Array, "rows"]) -> Bool[Array, ""]:

@@ -1,7 +1,6 @@
 """The backward kernel over keys: five products a tile give dK, dV and dQ.
 
-Each consumer has 64 of the block's keys, and their dK and dV in registers. For dQ they swap their
-score gradients through shared memory, and the copy engine adds the result into a float32 buffer.
+Each consumer has 64 of the block's keys, and their dK and dV in registers. `DqProduct` makes dQ.
 """
 
 import functools
@@ -14,17 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._backends.hopper import query_sums
-from jaxmask._backends.hopper.buffers import finish_sending, matrices, meet
-from jaxmask._backends.hopper.fragments import (
-    LANES,
-    ROWS,
-    Ref,
-    accumulator,
-    opaque_zero,
-    product,
-    transposed,
-)
+from jaxmask._backends.hopper.buffers import finish_sending, meet
+from jaxmask._backends.hopper.dq_product import DqProduct, DqScratch
+from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, opaque_zero, transposed
 from jaxmask._backends.hopper.launch import CONSUMERS, launch, specialise
 from jaxmask._backends.hopper.long_walks import LongWalks
 from jaxmask._backends.hopper.padding import Padding, clearing
@@ -41,29 +32,22 @@ from jaxmask._planning.tile_shapes import TileShape
 from jaxmask._planning.walk import Walk, column_tile
 from jaxmask._scores.scoring import Scoring
 
-_DQ_COLUMNS = 64  # A consumer's part of a step's dQ is 64 queries by this.
-
 
 class _Scratch(NamedTuple):
     rings: QueryRings
     meeting: Ref
-    # The rest is for dQ.
-    d_scores: Ref = None  # Those of even steps, and of odd ones.
-    staging: Ref = None
+    dq: DqScratch | None = None
     scouts: Any = None
 
     @classmethod
-    def of(cls, inputs: BackwardInputs, shape: TileShape, with_dq: bool) -> "_Scratch":
+    def of(
+        cls, inputs: BackwardInputs, shape: TileShape, scoring: Scoring, with_dq: bool
+    ) -> "_Scratch":
         meeting = plgpu.Barrier(num_arrivals=CONSUMERS)
         if not with_dq:  # With room for more stages, the consumers may drift apart: 10% faster.
             return cls(QueryRings.of(inputs, shape, stages=4), meeting)
-        return cls(
-            QueryRings.of(inputs, shape, stages=2, contributors=CONSUMERS + 1),
-            meeting,
-            matrices((2, *shape[:2]), inputs.k.dtype, like=inputs.k.shape[3]),
-            query_sums.staging(CONSUMERS, _DQ_COLUMNS),
-            Scouts.scratch(),
-        )
+        rings = QueryRings.of(inputs, shape, stages=2, contributors=CONSUMERS + 1)
+        return cls(rings, meeting, DqScratch.of(inputs.k, shape, scoring), Scouts.scratch())
 
 
 def key_gradients(
@@ -75,7 +59,7 @@ def key_gradients(
     *,
     with_dq: bool,
     skips: bool,
-) -> tuple[Array | None, Array, Array]:
+) -> tuple[QuerySums | None, Array, Array]:
     """With `skips`, which needs no dQ and no padding, a consumer leaves out what its band hides."""
     (q, k, v), walk, (keys, queries) = inputs[:3], visibility.walk(shape), shape[:2]
     (batch, _, heads, _), kv_heads = q.shape, k.shape[2]
@@ -96,7 +80,7 @@ def key_gradients(
             kernel = _Kernel(stream, scratch, dq, totals, skips, operands, *refs_before)
             specialise(kernel.produce, kernel.consume)
 
-    scratch = _Scratch.of(inputs, shape, with_dq)
+    scratch = _Scratch.of(inputs, shape, scoring, with_dq)
     outputs = *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)), sums and sums.tiles
     blocks = order.size if long_walks is None else long_walks.jobs.shape[1]
     dk, dv, tiles = launch(body, "jaxmask_key_gradients", blocks, outputs, scratch)(
@@ -109,8 +93,7 @@ def key_gradients(
     )
     if long_walks is not None:
         dk, dv = long_walks.fill_in(dk, dv)
-    scale = jnp.atleast_1d(jnp.float32(scoring.scale(1)))
-    return None if sums is None else sums._replace(tiles=tiles).rounded(scale, q), dk, dv
+    return sums and sums._replace(tiles=tiles), dk, dv
 
 
 class _Kernel(NamedTuple):
@@ -134,8 +117,10 @@ class _Kernel(NamedTuple):
             self.scratch.scouts.produce(self.stream, self.dq)
 
     def consume(self, consumer: Array) -> None:
-        stream, (rings, meeting, _, staging, _) = self.stream, self.scratch
+        stream, (rings, meeting, *_), dq = self.stream, self.scratch, self._dq_of(consumer)
         rings.queries.release_all()
+        if dq is not None:
+            dq.prepare()
         scorer, steps = Scorer(self.scoring, stream.item.sequence), stream.steps()
         clear = clearing(self.key_padding, stream.item.where, stream.item.tile, consumer, meeting)
         kernel = self._replace(span=self._held_span(consumer) if scorer.is_bare else None)
@@ -145,14 +130,14 @@ class _Kernel(NamedTuple):
             step = functools.partial(kernel._step_or_skip, consumer, scorer, dk, dv)
             return lax.fori_loop(0, steps, step, (jnp.int32(-1), jnp.int32(0))), dk[...], dv[...]
 
-        if self.dq is not None:
+        if dq is not None:
             rings.queries.contribute(0)
         totals = (accumulator(x.shape[3]) for x in (self.dk, self.dv))
         last, dk, dv = pl.run_scoped(accumulate, *totals)
         rings.queries.wait(steps)
-        if self.dq is not None:
-            query_sums.stage(product(*self._dq_factors(consumer, steps - 1)), staging.at[consumer])
-            self._send_dq(consumer, last)
+        if dq is not None:
+            dq.stage(dq.start(steps - 1))
+            dq.send(last)
         self._write(consumer, dk * scorer.scale, dv)
         finish_sending()
 
@@ -186,8 +171,8 @@ class _Kernel(NamedTuple):
         q, d_out, per_query = ring.contents(step)
         mine, width = pl.ds(consumer * ROWS, ROWS), q.shape[0]
         weigh = functools.partial(self._weigh, consumer, scorer, step)
-        dq = None if self.dq is None else accumulator(_DQ_COLUMNS)
-        ticket, weights, slopes = pl.run_scoped(weigh, accumulator(width), dq)
+        dq = self._dq_of(consumer)
+        ticket, weights, slopes = pl.run_scoped(weigh, accumulator(width))
         tile = self.stream.tile(ticket, mine.start)
         gradient = TileGradient(scorer, self.operands, consumer, tile, per_query)
         minus_delta = functools.partial(gradient.field, MINUS_DELTA)
@@ -195,27 +180,29 @@ class _Kernel(NamedTuple):
         def differentiate(centred: Ref) -> Array:
             centred[...] = minus_delta()  # In place of zeros and a subtraction: 4% faster.
             plgpu.wgmma(centred, self.stream.own(step)[1].at[mine], transposed(d_out))
-            if self.dq is not None:
-                self._send_dq(consumer, last)
-            return gradient.of_products(slopes, centred[...], minus_delta).astype(q.dtype)
+            if dq is not None:
+                dq.send(last)
+            return gradient.of_products(slopes, centred[...], minus_delta)
 
-        d_scores = pl.run_scoped(differentiate, accumulator(width))
-        if self.dq is not None:
-            self.scratch.d_scores[step & 1, mine] = d_scores
+        unrounded = pl.run_scoped(differentiate, accumulator(width))
+        d_scores = unrounded.astype(q.dtype)
+        if dq is not None:
+            dq.keep(step, d_scores)
         plgpu.wgmma(dv, weights.astype(q.dtype), d_out)
         plgpu.wgmma(dk, d_scores, q)
         plgpu.commit_smem()  # Also keeps the copy engine behind the reads of `per_query`.
-        if self.dq is not None:
+        if dq is not None:
             ring.contribute(step + 1)
+            dq.add_drift(gradient, unrounded, d_scores)
             finish_sending()
         plgpu.wgmma_wait(0)
         return ticket
 
     def _weigh(
-        self, consumer: Array, scorer: Scorer, step: Array, products: Ref, dq: Ref | None
+        self, consumer: Array, scorer: Scorer, step: Array, products: Ref
     ) -> tuple[Ticket, Array, list[Array]]:
         """Gives a step's ticket, weights and their slopes, and stages the last step's dQ."""
-        stream, (rings, meeting, _, staging, _) = self.stream, self.scratch
+        stream, (rings, meeting, *_) = self.stream, self.scratch
         (q, d_out, per_query), first_row = rings.queries.contents(step), consumer * ROWS
         ticket = stream.ticket(step)
         tile = stream.tile(ticket, first_row)
@@ -223,52 +210,29 @@ class _Kernel(NamedTuple):
         # If the scores leave the registers for it, the level is loaded ahead of the products, and
         # dQ is computed under the exponentials. Each gains 2 to 10%.
         early_level = gradient.field(LEVEL) if scorer.is_bare else None
-        before, after = (None, dq) if scorer.is_bare else (dq, None)
-        if before is not None:
-            plgpu.wgmma(before, *self._dq_factors(consumer, step - 1))
+        dq = self._dq_of(consumer)
+        before = dq.start(step - 1) if dq and not scorer.is_bare else None
         plgpu.wgmma(products, stream.own(step)[0].at[pl.ds(first_row, ROWS)], transposed(q))
-        if after is not None:
-            plgpu.wgmma(after, *self._dq_factors(consumer, step - 1))
+        after = dq.start(step - 1) if dq and scorer.is_bare else None
         mask = TileMask(stream.walk, tile, ticket[0], self.span)
         is_shifted = gradient.is_shifted()
         clear = clearing(self.query_padding, tile.where, column_tile(ticket[0]), consumer, meeting)
 
-        if before is not None:
-            query_sums.stage(plgpu.wgmma_accumulator_load(before, wait_n=1), staging.at[consumer])
+        if dq and before:
+            dq.stage(before, later_products=1)
         level = gradient.field(LEVEL) if early_level is None else early_level
         finished = plgpu.wgmma_accumulator_load(products, wait_n=0 if after is None else 1)
         weights, slopes = gradient.weigh(finished, mask, level, is_shifted)
-        if after is not None:
-            query_sums.stage(after[...], staging.at[consumer])
+        if dq and after:
+            dq.stage(after)
         clear(q, d_out)
         # Rounding early frees registers, unless the weights are their own slopes.
         return ticket, weights if scorer.is_bare else weights.astype(q.dtype), slopes
 
-    def _dq_part(self, consumer: Array) -> tuple[Any, Any]:
-        """A consumer's queries and columns of a step's dQ: the longer side is shared out."""
-        queries, dim, width = self.stream.walk.shape.columns, self.dk.shape[3], _DQ_COLUMNS
-        return pl.ds(consumer * (queries - ROWS), ROWS), pl.ds(consumer * (dim - width), width)
-
-    def _dq_factors(self, consumer: Array, step: Array) -> tuple[Ref, Ref]:
-        """Before the first step they hold garbage that is not sent."""
-        (queries, columns), (k, _) = self._dq_part(consumer), self.stream.own(step + 1)
-        return transposed(self.scratch.d_scores.at[step & 1, :, queries]), k.at[:, columns]
-
-    def _send_dq(self, consumer: Array, of_step: Ticket) -> None:
-        assert self.dq is not None
-        (ticket, head), (_, columns) = of_step, self._dq_part(consumer)
-        tiles = self.stream.walk.shape.columns // ROWS
-        tile = self.dq.tiles.at[
-            self.stream.item.sequence, head, column_tile(ticket) * tiles + consumer * (tiles - 1)
-        ]
-        staged, first = self.scratch.staging.at[consumer], columns.start >> 3
-        # If the two parts exceed the step's dQ, the second repeats some or all of the first.
-        repeated = (CONSUMERS * _DQ_COLUMNS // tiles - self.dk.shape[3]) // LANES
-        plgpu.commit_smem()
-        if repeated:
-            query_sums.add(staged.at[:repeated], tile, first, (ticket >= 0) & (consumer == 0))
-        if repeated < staged.shape[0]:
-            query_sums.add(staged.at[repeated:], tile, first + repeated, ticket >= 0)
+    def _dq_of(self, consumer: Array) -> DqProduct | None:
+        if self.dq is None or self.scratch.dq is None:
+            return None
+        return DqProduct(self.stream, self.scratch.dq, self.dq, consumer)
 
     def _write(self, consumer: Array, dk: Array, dv: Array) -> None:
         stream, mine = self.stream, pl.ds(consumer * ROWS, ROWS)

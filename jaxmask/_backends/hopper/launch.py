@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Shaped
 
 from jaxmask._arrays import pad_axis, round_up
+from jaxmask._planning.tile_shapes import LONGEST_TILE
 from jaxmask.tiling import Traversal
 
 CONSUMERS = 2
 # For each number of consumers, the registers of a thread of the producer and of a consumer. They
 # share what the block starts with; a consumer that asks for more waits forever.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
-_ALIGNMENT = 256  # In bytes.
 
 
 def launch(
@@ -49,14 +49,9 @@ def launch(
 def _aligned(x: Any) -> Any:
     """Mosaic refuses a misaligned buffer, and XLA passes a slice in place wherever it starts.
 
-    A barrier makes XLA copy the slice. Tokens of a whole number of aligned blocks need no copy.
+    No shape shows that. A barrier makes XLA copy a slice, and leaves a whole array where it is.
     """
-    if isinstance(x, jax.Ref):
-        return x
-    is_tokens = x.ndim == 4 and x.dtype.itemsize == 2
-    if is_tokens and x.shape[2] * x.shape[3] * 2 % _ALIGNMENT == 0:
-        return x
-    return lax.optimization_barrier(x)
+    return x if isinstance(x, jax.Ref) else lax.optimization_barrier(x)
 
 
 def launch_plain(
@@ -98,6 +93,11 @@ def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> 
     It moves groups of 8 tokens. Past an array's end it reads zeros and writes nothing.
     """
     return pad_axis(pad_axis(x, 3, dim), 1, max(tile, round_up(x.shape[1], 8)))
+
+
+def by_head(x: Shaped[Array, "batch T heads"]) -> Shaped[Array, "batch heads tokens"]:
+    """In whole tiles of any backward kernel."""
+    return pad_axis(x.swapaxes(1, 2), 2, round_up(x.shape[1], LONGEST_TILE))
 
 
 def bundled(tables: Any) -> tuple[Int32[Array, "n"], Callable[[Any], Any]]:

@@ -3,51 +3,55 @@
 XLA would take several kernels, and longer.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jaxmask._arrays import Where, pad_axis, round_up
+from jaxmask._arrays import Where
+from jaxmask._backends.correction import refined
 from jaxmask._backends.hopper.buffers import matrices
 from jaxmask._backends.hopper.fragments import (
+    LANES,
     MATRIX,
     ROWS,
     Ref,
+    lane_sums,
     load_per_column,
     load_per_row,
+    matrix_of,
     per_row_of,
 )
-from jaxmask._backends.hopper.launch import launch_plain
+from jaxmask._backends.hopper.launch import by_head, launch_plain, padded_dim, tileable
 from jaxmask._backends.hopper.scorer import FAR, LOG2_E, LOWEST, Scorer
 from jaxmask._backends.hopper.tile import Tile
 from jaxmask._backends.passes import Upstream
 from jaxmask._planning.tile_shapes import LONGEST_TILE
 from jaxmask._scores.scoring import Scoring
 
-# A weight is `exp2((score - shift) * to_level - level)`. The shift is the peak if a tile has one
-# that is `FAR`. Otherwise it is left out, and stored as infinite.
+# A weight is `exp2((score - shift) * to_level - level)`. The shift is a peak that is `FAR`, and 0
+# for any other. If a tile has none that is, its shifts are left out, and stored as infinite.
 LEVEL, MINUS_DELTA, SHIFT = FIELDS = range(3)
 
 
 class FieldSources(NamedTuple):
     """What the fields are made from, besides the output's gradient."""
 
-    out: Ref
+    out: tuple[Ref, Ref]  # With its remainder.
     normaliser: tuple[Ref, Ref]  # These and the next are `(batch, heads, T)`, in whole tiles.
     d_lse: Ref | None
 
     @classmethod
     def of(cls, upstream: Upstream) -> "FieldSources":
-        """The output must be `tileable`."""
-
-        def by_head(x: Array) -> Array:
-            return pad_axis(x.swapaxes(1, 2), 2, round_up(x.shape[1], LONGEST_TILE))
-
-        return cls(upstream.out, *jax.tree.map(by_head, (upstream.normaliser, upstream.d_lse)))
+        assert upstream.correction is not None
+        out = upstream.out, upstream.correction.remainder
+        out = jax.tree.map(lambda x: tileable(x, LONGEST_TILE, padded_dim(x)), out)
+        return cls(out, *jax.tree.map(by_head, (upstream.normaliser, upstream.d_lse)))
 
     @property
     def fields(self) -> jax.ShapeDtypeStruct:
@@ -73,15 +77,25 @@ class FieldSources(NamedTuple):
             whole = Tile(where, first_row, first_row & -tile, tile)
             peaks, rests = (load_per_column(x.at[*where, whole.columns]) for x in self.normaliser)
             sizes = whole.spread(jnp.where(rests == -jnp.inf, 0, jnp.abs(peaks)), 1)
-            is_far = sizes.max(axis=1) * scorer.to_level > FAR
-            level, shift = jnp.where(is_far, 0, level), jnp.where(is_far, peak, shift)
+            is_far, any_is = (x * scorer.to_level > FAR for x in (jnp.abs(peak), sizes.max(axis=1)))
+            level = jnp.where(is_far, 0, level)
+            shift = jnp.where(any_is, jnp.where(is_far, peak, 0), shift)
         fields[LEVEL], fields[SHIFT] = level + rest * LOG2_E, shift
         return 0 if self.d_lse is None else jnp.where(is_empty, 0, load(self.d_lse))
 
 
-def delta(*out_and_gradient: Ref) -> Float[Array, "rows"]:
-    out, d_out = (plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in out_and_gradient)
-    return jnp.where(out == 0, 0, out * d_out).sum(axis=1)  # As in `Upstream.delta`.
+def delta(*tiles: Ref) -> Float[Array, "rows"]:
+    """As in `Upstream.delta`. In pieces, or it would take so many registers that few blocks run."""
+    dim = tiles[0].shape[1]
+    width = math.gcd(dim, 64)
+
+    def add(piece: Array, total: Array) -> Array:
+        columns = pl.ds(piece * width, width)
+        d_out, *parts = (plgpu.load(x.at[:, columns], layout=MATRIX) for x in tiles)
+        out = refined(*parts)
+        return total + lane_sums(jnp.where(out == 0, 0, out * d_out.astype(jnp.float32)))
+
+    return lax.fori_loop(0, dim // width, add, matrix_of(0, LANES)).sum(axis=1)
 
 
 def per_query(
@@ -90,7 +104,7 @@ def per_query(
     def body(place: Any, sources: FieldSources, d_out: Ref, scoring: Scoring, *rest: Any) -> None:
         (sequence, tile, head), (fields, (*buffers, arrived)) = place, rest
         rows = pl.ds(tile * ROWS, ROWS)
-        for source, buffer in zip((sources.out, d_out), buffers, strict=True):
+        for source, buffer in zip((d_out, *sources.out), buffers, strict=True):
             plgpu.copy_gmem_to_smem(source.at[sequence, rows, head], buffer, arrived)
         own = fields.at[sequence, head, :, rows]
         scorer = Scorer(scoring, sequence)
@@ -99,7 +113,8 @@ def per_query(
         own[MINUS_DELTA] = d_lse - delta(*buffers)
 
     batch, heads, _, tokens = sources.fields.shape
-    scratch = *[matrices((ROWS, d_out.shape[3]), d_out.dtype)] * 2, plgpu.Barrier(num_arrivals=2)
+    tiles = (matrices((ROWS, x.shape[3]), x.dtype) for x in (d_out, *sources.out))
+    scratch = *tiles, plgpu.Barrier(num_arrivals=3)
     sizes = batch, tokens // ROWS, heads
     run = launch_plain(body, "jaxmask_per_query", sizes, sources.fields, scratch)
     return run(sources, d_out, scoring.without_pairs())

@@ -10,8 +10,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from jaxmask._backends.hopper.anchors import Anchors, drift
 from jaxmask._backends.hopper.buffers import finish_sending, send, staging_for
-from jaxmask._backends.hopper.fragments import ROWS, Ref, accumulator, per_row_of, transposed
+from jaxmask._backends.hopper.fragments import (
+    LANES,
+    ROWS,
+    Ref,
+    accumulator,
+    lane_sums,
+    matrix_of,
+    per_row_of,
+    transposed,
+)
 from jaxmask._backends.hopper.launch import launch, specialise
 from jaxmask._backends.hopper.per_query import FIELDS, LEVEL, MINUS_DELTA, FieldSources, delta
 from jaxmask._backends.hopper.resident import KeyRings, Resident, Share
@@ -30,7 +40,12 @@ class _Scratch(NamedTuple):
 
 
 def query_gradients(
-    inputs: BackwardInputs, walk: Walk, together: int, scoring: Scoring, operands: OperandGradients
+    inputs: BackwardInputs,
+    anchors: Anchors,
+    walk: Walk,
+    together: int,
+    scoring: Scoring,
+    operands: OperandGradients,
 ) -> tuple[Array, Array]:
     """Gives dQ and the `per_query` fields, which it makes if the inputs have only their sources.
 
@@ -45,7 +60,7 @@ def query_gradients(
     makes_fields = isinstance(per_query, FieldSources)
 
     def own(inputs: BackwardInputs) -> tuple[Ref, ...]:
-        return inputs.q, inputs.d_out, *([inputs.per_query.out] if makes_fields else [])
+        return inputs.q, inputs.d_out, *(inputs.per_query.out if makes_fields else ())
 
     # Wide heads leave no room for a staging buffer, and the widest none for a second of values.
     room = (96 if makes_fields or dims > 384 else 128) << 10
@@ -55,16 +70,17 @@ def query_gradients(
         fields=plgpu.SMEM((consumers, len(FIELDS), ROWS), jnp.float32) if makes_fields else None,
     )
 
-    def body(inputs: BackwardInputs, walk: Walk, *refs: Any) -> None:
-        rings, by_head = refs[-1].rings, inputs.per_query.normaliser if makes_fields else ()
+    def body(inputs: BackwardInputs, anchors: Anchors, walk: Walk, *refs: Any) -> None:
+        rings = refs[-1].rings
+        by_head = anchors.indices, *(inputs.per_query.normaliser if makes_fields else ())
         block = Resident(order, items_drawn, own(inputs), *inputs[1:3], walk, rings, by_head)
-        kernel = _Kernel(block, operands, inputs.per_query, *refs)
+        kernel = _Kernel(block, operands, inputs.per_query, anchors, *refs)
         specialise(block.produce, kernel.consume, consumers)
 
     outputs = jax.ShapeDtypeStruct(q.shape, q.dtype), per_query.fields if makes_fields else None
     blocks = order.resident_blocks
     run = launch(body, "jaxmask_query_gradients", blocks, outputs, scratch, consumers)
-    dq, fields = run(inputs, walk, laid_out(scoring, walk.shape))
+    dq, fields = run(inputs, anchors, walk, laid_out(scoring, walk.shape))
     return dq, fields if makes_fields else per_query
 
 
@@ -72,6 +88,7 @@ class _Kernel(NamedTuple):
     block: Resident
     operands: OperandGradients
     per_query: Ref | FieldSources
+    anchors: Anchors
     scoring: Scoring
     dq: Ref
     fields: Ref | None
@@ -84,9 +101,9 @@ class _Kernel(NamedTuple):
         if not isinstance(self.per_query, FieldSources):
             return self.per_query.at[*share.where, :, share.rows]
         assert self.scratch.fields is not None and self.fields is not None
-        made, (_, d_out, out) = self.scratch.fields.at[consumer], self.block.own(consumer, 0)
+        made, (_, *d_out_and_out) = self.scratch.fields.at[consumer], self.block.own(consumer, 0)
         d_lse = self.per_query.begin(made, scorer, share.where, share.first_row, tile=ROWS)
-        own_delta = lax.cond(is_loaded, lambda: delta(out, d_out), lambda: per_row_of(0))
+        own_delta = lax.cond(is_loaded, lambda: delta(*d_out_and_out), lambda: per_row_of(0))
         made[MINUS_DELTA] = d_lse - own_delta
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(made, self.fields.at[*share.where, :, share.rows])
@@ -96,7 +113,11 @@ class _Kernel(NamedTuple):
         walk, (own, _, keys, tickets, values) = self.block.walk, self.block.rings
         scorer, width = Scorer(self.scoring, share.sequence), walk.shape.columns
         span = load_span(walk.clauses[0], share.where, share.first_row)
+        # The anchors are loaded early, to hide the waits, unless dQ leaves no registers for them.
+        place = share.where, share.first_row
+        found = self.anchors.find(*place) if self.dq.shape[3] <= 128 else None
         per_query = self._fields_of(consumer, share, scorer, is_loaded=end > first_step)
+        correct = None if found is None else self.anchors.load(*place, found)
         staging = self.scratch.staging
         first_tile = Tile(share.where, share.first_row, jnp.int32(0), width)
         first = TileGradient(scorer, self.operands, 0, first_tile, per_query)
@@ -118,19 +139,23 @@ class _Kernel(NamedTuple):
                 own.release(0, when=step == end - 1)
             return gradient.of_products(slopes, centred, lambda: minus_delta)
 
-        def accumulate(dq: Ref) -> Array:
-            @pl.loop(first_step, end)
-            def _(step: Array) -> None:
+        def accumulate(dq: Ref) -> tuple[Array, Array]:
+            def add(step: Array, row_sums: Array) -> Array:
                 (k,), _ = keys.wait(step), values.wait(step)
                 accumulators = accumulator(width), accumulator(width)
                 d_scores = pl.run_scoped(functools.partial(differentiate, step), *accumulators)
-                plgpu.wgmma(dq, d_scores.astype(k.dtype), k)
+                rounded = d_scores.astype(k.dtype)
+                plgpu.wgmma(dq, rounded, k)
+                row_sums += lane_sums(drift(scorer, d_scores, rounded))
                 plgpu.wgmma_wait(0)
                 keys.release(step)
+                return row_sums
 
-            return dq[...]
+            return lax.fori_loop(first_step, end, add, matrix_of(0, LANES)), dq[...]
 
-        dq = pl.run_scoped(accumulate, accumulator(self.dq.shape[3])) * scorer.scale
+        row_sums, dq = pl.run_scoped(accumulate, accumulator(self.dq.shape[3]))
+        correct = correct or self.anchors.load(*place, self.anchors.find(*place))
+        dq = correct(dq, row_sums.sum(axis=1)) * scorer.scale
         if staging is None:
             send(dq, own.buffers[0].at[0, consumer], self.dq.at[share.tokens])
             finish_sending()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxmask._arrays import shared_index
+from jaxmask._backends.correction import has_known_sums
 from jaxmask._backends.hopper.fusing import on_tile, with_slopes
 from jaxmask._backends.hopper.tile import Tile, TileMask
 from jaxmask._scores.scoring import Scoring
@@ -47,6 +48,8 @@ class Scorer:
             self.scale *= traced[shared_index(traced, (sequence,))]
         self.is_bare = scoring.is_plain and self._cap is None  # A weight is its own slope.
         self.drops, self.is_changed = scoring.dropout is not None, scoring.change is not None
+        self.gain, self.wants_correction = scoring.gain, scoring.wants_correction
+        self.has_known_sums = has_known_sums(scoring)
         self.unit = unit(scoring, self.scale)
         self.to_level = _bounded(self.unit * LOG2_E)
         self.may_be_far = self.is_changed or (self._cap or math.inf) * LOG2_E > FAR

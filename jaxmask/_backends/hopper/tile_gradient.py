@@ -107,7 +107,10 @@ class TileGradient(NamedTuple):
 
         def shifted(scores: Array) -> Array:
             # Computed again, a large score may round to far above its peak.
-            return jnp.minimum(scores - self.field(SHIFT), SLACK / scorer.to_level)
+            shift = self.field(SHIFT)
+            return jnp.where(
+                shift == 0, scores, jnp.minimum(scores - shift, SLACK / scorer.to_level)
+            )
 
         if is_shifted is not None:
             scores = lax.cond(is_shifted, shifted, lambda same: same, scores)
