@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import data, oracle, rules
+from tests import data, oracle, rules, trained
 from tests.fuzz import cases, command, trial, workers
 
 
@@ -21,7 +21,7 @@ def test_a_few_cases(capsys):
 
 @pytest.mark.slow
 def test_more_cases(capsys):
-    assert command.main(["--seed", "1", "--cases", "40"]) == 0, capsys.readouterr().out
+    assert command.main(["--seed", "1", "--cases", "40", "--trained"]) == 0, capsys.readouterr().out
 
 
 def test_a_failure_is_printed_and_sets_the_exit_status(monkeypatch, capsys):
@@ -89,7 +89,7 @@ def test_the_judge_sees_one_wrong_pair_among_128(case):
         visible[..., query, query + query % 2] ^= True
         noticed.update(wrong_results(case, dense_results(case, visible)))
     assert noticed["lse"] == 10
-    assert min(noticed[name] for name in ("out", "dq", "dk", "dv")) >= 5
+    assert min(noticed[name] for name in ("out", "dq", "dk", "dv")) >= 4
 
 
 @pytest.mark.parametrize(("key", "value"), [(295, 1e-7), (0, np.nan)], ids=["not_zero", "nan"])
@@ -97,6 +97,26 @@ def test_the_judge_sees_one_wrong_element(case, key, value):
     got = dense_results(case, case.visible)
     got.dk[0, key, 0, 0] = value
     assert wrong_results(case, got) == {"dk"}
+
+
+def test_the_judge_sees_an_offset_of_the_keys_in_dq(case):
+    """A delta from the rounded output leaves a sum in each row of dS, which that multiplies."""
+    case = dataclasses.replace(case, x=data.with_offsets(case.x, k=32))
+    got, exact = dense_results(case, case.visible), oracle.attention(*case.x[:3], case.visible)
+    drift = (case.x.d_out * (exact.out.astype(got.out.dtype) - exact.out)).sum(-1, keepdims=True)
+    drifted = got._replace(dq=(got.dq - drift * 32 / 8).astype(got.dq.dtype))
+    assert wrong_results(case, drifted) == ({"dq"} if got.dq.itemsize == 2 else set())
+
+
+def test_cases_have_offsets_and_trained_tokens(monkeypatch):
+    layer = data.with_offsets(data.inputs(jnp.bfloat16, 50, heads=3), k=100)
+    monkeypatch.setattr(trained, "inputs", lambda *_: layer)
+    drawn = [cases.draw(0, number, with_trained=True) for number in range(20)]
+    means = {case.tokens.split()[0]: 0 for case in drawn}
+    for case in drawn:
+        kind = case.tokens.split()[0]
+        means[kind] = max(means[kind], np.float32(case.x.k).mean())
+    assert means["normal"] < 1 < 3 < means["offsets"] < 33 < means["layer"]
 
 
 def test_the_judge_sees_a_wrong_dtype(case):

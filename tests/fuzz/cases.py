@@ -2,13 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from tests import data, rules, score_changes
+from tests import data, rules, score_changes, trained
 from tests.fuzz.masks import Masks, pick
 
 MOST_PAIRS = 600_000  # Over the batch and the heads. It bounds the oracle's time.
@@ -44,6 +44,7 @@ class Case:
     q_real: np.ndarray = np.True_
     kv_real: np.ndarray = np.True_
     is_banded: bool = False  # Drawn for the kernels' narrow path, which 1% of others would take.
+    tokens: str = "normal draws"
 
     @property
     def visible(self):
@@ -66,7 +67,7 @@ class Case:
     def __str__(self):
         mask = f"({self.rule}).{self.form}(T, S)" if self.form else self.rule
         options = "".join(f", {name}={_brief(value)}" for name, value in self.options.items())
-        notes = [f"{self.implementation} {self.x.q.dtype} {self.sizes}"]
+        notes = [f"{self.implementation} {self.x.q.dtype} {self.sizes}", self.tokens]
         notes += ["d_lse"] * (self.x.d_lse is not None)
         notes += [f"padding holds {self.garbage}"] * (self.garbage is not None)
         return re.sub(r"\s+", " ", f"{self.function}({mask}{options})  # {', '.join(notes)}")
@@ -78,9 +79,21 @@ def _brief(value):
     return f"<{value.dtype}{list(value.shape)}>" if np.ndim(value) else repr(value)
 
 
-def draw(seed, number, implementation=None, longest=700):
+def draw(seed, number, implementation=None, longest=700, *, with_trained=False):
     """Without an `implementation`, most cases run blockwise and the rest on the reference."""
     rng = np.random.default_rng([seed, number])
+    case, kind = _call(rng, implementation, longest), rng.random()
+    if kind < 0.3:
+        offsets = [pick(rng, 0, 4, -4, most) for most in (1, 32, 4)]
+        return replace(case, x=data.with_offsets(case.x, *offsets), tokens=f"offsets {offsets}")
+    if kind < 0.5 and with_trained:
+        model, layer = pick(rng, *trained.MODELS), int(rng.integers(trained.LAYERS))
+        x = _from_a_layer(rng, trained.inputs(model, layer), case.x)
+        return replace(case, x=x, tokens=f"layer {layer} of {model}")
+    return case
+
+
+def _call(rng, implementation, longest):
     usual = pick(rng, *["blockwise"] * 5, "reference")
     half, is_half = pick(rng, jnp.bfloat16, jnp.float16), rng.random() < 0.4
     implementation = implementation or usual
@@ -108,7 +121,8 @@ def draw(seed, number, implementation=None, longest=700):
 def _banded(rng, sizes, dtype):
     batch, T, S, heads, _, *dims = sizes
     with np.printoptions(threshold=6, edgeitems=2):
-        rule = Masks(rng, T, S, batch, heads).banded(pick(rng, 1, 1, 2, 3), 3 * max(*dims, 64))
+        masks, leaves = Masks(rng, T, S, batch, heads), pick(rng, 1, 1, 2, 3)
+        rule = masks.clear(lambda: masks.banded(leaves, 3 * max(*dims, 64)))
     x, options = _inputs(rng, sizes, dtype), _scaling(rng, sizes)
     if rng.random() < 0.3:
         options["sinks"] = 3 * rng.standard_normal(heads, np.float32)
@@ -150,7 +164,7 @@ def _mask(rng, sizes):
     if rng.random() < 0.03:
         return rules.EVERYTHING, ()
     for _ in range(pick(rng, 1, *[8] * 9)):
-        rule, padding = masks.expression(leaves), ()
+        rule, padding = masks.clear(lambda: masks.expression(leaves)), ()
         if rng.random() < 0.25:
             rule, *real = masks.padded(rule)
             padding = pick(rng, np.nan, np.nan, np.inf, -np.inf), *real
@@ -165,6 +179,20 @@ def _inputs(rng, sizes, dtype):
     arrays = [rng.standard_normal((*batch, *shape), np.float32).astype(dtype) for shape in shapes]
     d_lse = 4 * rng.standard_normal((*batch, T, heads), np.float32)
     return data.Inputs(*arrays, d_lse if rng.random() < 0.35 else None)
+
+
+def _from_a_layer(rng, layer, x):
+    """`x` with a trained layer's queries, keys and values, which repeat to fill its shapes."""
+    first_head, kv_heads = rng.integers(layer.q.shape[2]), x.k.shape[-2]
+
+    def filled(source, like):
+        *batch, tokens, heads, dim = like.shape
+        starts = 37 * np.arange(math.prod(batch)).reshape(*batch, 1)
+        own_heads = first_head + np.arange(heads) // (heads // kv_heads)
+        taken = source[0].take(np.arange(dim), 2, mode="wrap").take(own_heads, 1, mode="wrap")
+        return np.float32(taken.take(starts + np.arange(tokens), 0, mode="wrap")).astype(like.dtype)
+
+    return data.Inputs(*map(filled, layer[:3], x[:3]), *x[3:])
 
 
 def _scaling(rng, sizes):
@@ -182,6 +210,8 @@ def _other_options(rng, sizes, dtype, is_fused):
     seed, options = int(rng.integers(1000)), {}
     if rng.random() < 0.35:
         shape = [n if rng.random() < 0.6 else 1 for n in sizes.pairs][pick(rng, 0, 0, -3, -2, -1) :]
+        if batch and shape[0] == batch[0]:  # Without all its dims, it could be read in two ways.
+            shape = [1] * (len(sizes.pairs) - len(shape)) + shape
         options["bias"] = data.normal(*shape, seed=seed, dtype=pick(rng, np.float32, dtype))
     if rng.random() < 0.3:
         gated = score_changes.gated(math.prod(batch), heads, T, S, seed)

@@ -22,7 +22,11 @@ def main(arguments=None):
     if flags.interpret:  # The interpreter's threads deadlock in a small pool.
         os.environ.setdefault("PJRT_NPROC", "32")
     draw = functools.partial(
-        cases.draw, flags.seed, implementation=flags.implementation, longest=flags.longest
+        cases.draw,
+        flags.seed,
+        implementation=flags.implementation,
+        longest=flags.longest,
+        with_trained=flags.trained,
     )
     count = flags.cases or (None if flags.minutes else 100)
     outcomes = workers.run_all(
@@ -70,6 +74,7 @@ def _parser():
     )
     add("--interpret", action="store_true", help="run the kernels in Pallas's interpreter")
     add("--longest", type=int, default=700, help="the most tokens in a sequence")
+    add("--trained", action="store_true", help="also draw tokens from models that it downloads")
     add("--verbose", action="store_true", help="print the cases that pass too")
     return parser
 

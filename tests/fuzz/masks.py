@@ -52,6 +52,12 @@ class Masks:
         self.rng, self.T, self.S, self.batch, self.heads = rng, T, S, batch, heads
         self.longest = max(T, S)
 
+    def clear(self, draw):
+        """Draws until a rule's parts agree on where the queries are. jaxmask refuses the others."""
+        while not (rule := draw()).is_clear(self.T, self.S, self.batch, self.heads):
+            pass
+        return rule
+
     def expression(self, leaves):
         if leaves == 1:
             rule = getattr(self, pick(self.rng, *self.LEAVES, "causal", "function"))()

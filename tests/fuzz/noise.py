@@ -13,6 +13,7 @@ from tests.oracle import for_each_key_head, sum_to_shape, swap_tokens_and_heads
 
 FLOAT32_ERROR = 2.0**-19  # Of a chain of operations, relative to the greatest value in it.
 TANH_ERROR = 2.0**-11  # Of a GPU's own instruction.
+REMAINDER_BITS = 6  # That the backward pass knows of a 16-bit output, beyond its own.
 
 
 def of_attention(x, exact, visible, *, has_fast_tanh, **options):
@@ -35,10 +36,15 @@ def of_attention(x, exact, visible, *, has_fast_tanh, **options):
     of_out += (of_out > 0) * _least(dtype) ** 2
     of_dv = for_each_key_head(of_weight.mT @ d_out**2, scores.kv_heads)
 
-    # The backward pass takes delta from the rounded output.
-    delta = (out * d_out).sum(-1, keepdims=True)
-    of_delta = (of_out * d_out**2).sum(-1, keepdims=True)
-    d_weights = ((d_out @ v.mT) ** 2 + d_out**2 @ v.mT**2) * weights.dropout**2
+    # The backward pass takes delta from the output, which rounded weights have made.
+    is_half = dtype.itemsize == 2
+    delta, d_weights = (out * d_out).sum(-1, keepdims=True), (d_out @ v.mT) ** 2
+    kept = (rounding / 4 ** (REMAINDER_BITS * is_half) + of_lse**2) * out**2 + _least(dtype) ** 2
+    of_delta = (kept * d_out**2).sum(-1, keepdims=True) + (of_lse * delta) ** 2
+    of_delta = (of_delta + (of_weight * d_weights).sum(-1, keepdims=True)) * np.isfinite(
+        weights.lse
+    )[..., None]
+    d_weights = (d_weights + d_out**2 @ v.mT**2) * weights.dropout**2
     if has_fast_tanh and "softcap" in options:  # The cap's slope is 1 - tanh**2.
         relative = relative + (2 * TANH_ERROR) ** 2
     own = relative * p**2 * (d_weights + delta**2 + d_lse**2) + underflow
@@ -47,10 +53,18 @@ def of_attention(x, exact, visible, *, has_fast_tanh, **options):
     apart, in_sums = own + p**2 * of_delta, own + p * of_delta
 
     squares = _of_gradients(scores, gains, apart, in_sums)
+    of_sink = of_delta + (rounding + of_lse**2) * (delta**2 + d_lse**2)
+    if is_half:
+        # What the keys' offset still multiplies: the errors that the sums of dS cannot show.
+        if "softcap" in options or "score_fn" in options:
+            uncured = in_sums * gains[0] ** 2
+        else:
+            uncured = FLOAT32_ERROR**2 * p * (d_weights + delta**2 + d_lse**2)
+            uncured = uncured + p * weights.of_sinks.sum(-1, keepdims=True) ** 2 * of_sink
+        squares = squares._replace(dq=_of_cured_dq(scores, in_sums * gains[0] ** 2, uncured))
     if "sinks" in options:
-        of_sink = of_delta + (rounding + of_lse**2) * (delta**2 + d_lse**2)
         dsinks = sum_to_shape(weights.of_sinks**2 * of_sink, (x.q.shape[-2], 1, 1))
-        squares = squares._replace(dsinks=dsinks.ravel())
+        squares = squares._replace(dsinks=dsinks.ravel() + _least(np.float32) ** 2)
     squares = squares._replace(out=swap_tokens_and_heads(of_out), dv=of_dv)
     noise = _as_results(squares, exact, dtype, shared_error=of_lse.max())
     return noise._replace(lse=of_lse[..., 0].mT / 2)  # Halved, as it is a sum and not a root.
@@ -108,6 +122,15 @@ def _of_gradients(scores, gains, apart, in_sums):
         dbias=dbias,
         dtables=dtables,
     )
+
+
+def _of_cured_dq(scores, in_sums, uncured):
+    """The errors of dS multiply each key's difference from an anchor, which may be any key."""
+    centred = (scores.k - scores.k.mean(-2, keepdims=True)) ** 2
+    # Half of the farthest key's distance will do, as the errors seldom all reach their bounds.
+    of_anchor = in_sums.sum(-1, keepdims=True) * centred.max(-2, keepdims=True) / 4
+    dq = in_sums @ centred + of_anchor + uncured @ scores.k**2
+    return scores.scale**2 * swap_tokens_and_heads(dq)
 
 
 def _as_results(squares, exact, dtype, shared_error):
