@@ -24,6 +24,7 @@ pytest.importorskip("jinja2")
 pytest.importorskip("safetensors")
 pytest.importorskip("tokenizers")
 
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from examples.checkpoint import CheckpointError, load
@@ -107,7 +108,11 @@ def as_text(ids):
 def test_smollm2_answers_as_it_does_in_transformers():
     lines = Path(__file__).with_name("smollm2_answers.jsonl").read_text().splitlines()
     cases = [json.loads(line) for line in lines]
-    model, tokenizer, stop_ids = load(DEFAULT_MODEL, jnp.float32)
+    # One by one, as a mirror of the hub may serve a model's files but no list of them.
+    for name in ("config", "generation_config", "tokenizer", "tokenizer_config"):
+        hf_hub_download(DEFAULT_MODEL, f"{name}.json")
+    folder = Path(hf_hub_download(DEFAULT_MODEL, "model.safetensors")).parent
+    model, tokenizer, stop_ids = load(str(folder), jnp.float32)
 
     prompts = [tokenizer.encode(case["prompt"], chat=True) for case in cases]
     assert prompts == [case["prompt_ids"] for case in cases]

@@ -37,7 +37,7 @@ def main(arguments=None):
         seconds=60 * (flags.minutes or math.inf),
     )
     start, failed, worst = time.monotonic(), [], collections.defaultdict(list)
-    for number, result, mishap in outcomes:
+    for done, (number, result, mishap) in enumerate(outcomes, 1):
         path, errors = result or (None, [])
         if errors:
             worst[path].append((errors[0].ratio, errors[0].name, number))
@@ -46,6 +46,8 @@ def main(arguments=None):
         if has_failed or flags.verbose:
             heading = f"{'FAILED' if has_failed else 'passed'} case {number}: {draw(number)}"
             print(heading, *([mishap] if mishap else errors), sep="\n    ", flush=True)
+        if done % 25 == 0:  # So that a run which is killed shows how far it came.
+            print(f"{done} done, {len(failed)} failed", flush=True)
 
     for path, ratios in sorted(worst.items()):
         ratio, name, number = max(ratios)
