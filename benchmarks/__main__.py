@@ -1,52 +1,45 @@
 """Times jaxmask beside its peers, forward and forward plus backward, checking each result first."""
 
 import argparse
+import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
-import jax
-
-from benchmarks import jobs, ours
+from benchmarks import command, jobs
 from benchmarks.cases import Case, Suite
-from benchmarks.measure import Outcome, Result, prepare
+from benchmarks.checker import Result
+from benchmarks.measure import Outcome, prepare
 from benchmarks.peers import PEERS
 from benchmarks.report import Table, to_json
-from configs.reader import ConfigError, read, require
+from configs import read, require
+from jaxmask._src.backends.registry import Implementation
 
-_CONFIGS = Path(__file__).parent.parent / "configs"
 
-
+@command.stopwatch()
 def main(argv: Sequence[str] | None = None) -> int:
-    start = time.perf_counter()
     jobs.share_the_device()
     parser = _parser()
     args = parser.parse_args(argv)
-    try:
+    with command.usage_errors(parser):
         cases = _chosen_cases(args.config, args.cases)
-        if args.json:  # A bad path should fail now, not after minutes of compiling.
-            args.json.write_text(to_json([]))
-    except (ConfigError, OSError) as error:
-        parser.error(str(error))
+        if args.implementation:
+            cases = [dataclasses.replace(x, implementation=args.implementation) for x in cases]
+        command.save(args.json, to_json([]))
 
     table, rows = Table(cases, args.peers), []
     print("Compiling...", file=sys.stderr, flush=True)
     print(table.header(), flush=True)
-    for name, outcome in _outcomes(cases, args):
-        if isinstance(outcome, jobs.JobFailed):
-            print(f"{name} failed: {outcome}", flush=True)
-            continue
+    for _, outcome in command.successes(_outcomes(cases, args)):
         rows.append(outcome)
         print(table.lines(outcome), flush=True)
         rows.sort(key=lambda row: cases.index(row.case))
-        if args.json:  # After every row, so that a run which is cut short leaves its results.
-            args.json.write_text(to_json(rows))
+        command.save(args.json, to_json(rows))
     print(table.footer(rows), flush=True)
-    print(f"Took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
-    good = {row.case.name for row in rows if row.results[ours.NAME].status == "ok"}
+    good = {row.case.name for row in rows if row.is_sound()}
     bad = [case.name for case in cases if case.name not in good]
     if bad:
         print(f"jaxmask failed or was wrong on {', '.join(bad)}.", file=sys.stderr)
@@ -70,6 +63,7 @@ def _outcomes(
         for name, outcome in run(work):
             if isinstance(outcome, Outcome):
                 outcome.results.update(lost[name])
+                outcome = outcome._replace(peers=tuple(args.peers))
             elif outcome.culprit in args.peers:
                 lost[name][outcome.culprit] = Result("failed", str(outcome))
                 print(f"{name} will run again without {outcome.culprit}: {outcome}", flush=True)
@@ -81,12 +75,7 @@ def _outcomes(
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "config",
-        type=Path,
-        nargs="?",
-        help="a suite (default: configs/benchmark-gpu.toml, or benchmark-cpu.toml with no GPU)",
-    )
+    command.add_config(parser, gpu="benchmark-gpu.toml", cpu="benchmark-cpu.toml")
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="run only these")
     parser.add_argument(
         "--peers",
@@ -95,15 +84,14 @@ def _parser() -> argparse.ArgumentParser:
         default=list(PEERS),
         help="run only these; with no name, jaxmask runs alone",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument("--implementation", choices=get_args(Implementation), help="jaxmask's")
+    command.add_json(parser)
     jobs.add_flags(parser)
     return parser
 
 
-def _chosen_cases(config: Path | None, names: Sequence[str] | None) -> list[Case]:
-    platform = "gpu" if jax.default_backend() == "gpu" else "cpu"
-    suite = read(Suite, config or _CONFIGS / f"benchmark-{platform}.toml")
-    cases = {case.name: case for case in suite.cases}
+def _chosen_cases(config: Path, names: Sequence[str] | None) -> list[Case]:
+    cases = {case.name: case for case in read(Suite, config).cases}
     for name in names or ():
         require(name in cases, f"there is no case {name}. The suite has {', '.join(cases)}.")
     return [cases[name] for name in names or cases]

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 import jaxmask as jm
-from benchmarks import jobs, oracle
+from benchmarks import command, jobs, oracle
 from benchmarks.cases import Case
-from benchmarks.measure import Result, judge
+from benchmarks.checker import Result, judge
 from benchmarks.programs import start
 from benchmarks.report import machine
 
@@ -86,12 +86,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         flush=True,
     )
     work = {str(setting): functools.partial(prepare, sizes, setting) for setting in sizes.settings}
-    is_sound = True
-    for name, outcome in jobs.run(work, args):
-        has_run = isinstance(outcome, Row)
-        print(_line(outcome) if has_run else f"{name} failed: {outcome}", flush=True)
-        is_sound &= has_run and outcome.result.status == "ok"
-    return 0 if is_sound else 1
+    right = 0
+    for _, row in command.successes(jobs.run(work, args)):
+        print(_line(row), flush=True)
+        right += row.result.status == "ok"
+    return 0 if right == len(work) else 1
 
 
 def prepare(sizes: Sizes, setting: Setting) -> list[Callable[[], Row]]:

@@ -2,44 +2,51 @@
 
 import functools
 import operator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Int32
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
-from configs.reader import require, require_positive
+from configs import NO_OTHER_KEYS, Count, Flag, Positive, require
 
 # The passes, with their work as a multiple of the forward's. The backward has five products to two.
 PASSES = {"forward": 1.0, "forward_backward": 3.5}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=NO_OTHER_KEYS)
 class Case:
     """One workload. configs/benchmark-gpu.toml explains the fields."""
 
     name: str
-    batch: int
-    tokens: int
-    heads: int
-    kv_heads: int
-    dim: int
+    batch: Count
+    tokens: Count
+    heads: Count
+    kv_heads: Count
+    dim: Count
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
-    causal: bool = True
-    window: int | None = None
-    first: int | None = None
-    prefix: int | None = None
-    docs: tuple[int, ...] | None = None
-    lengths: tuple[int, ...] | None = None
-    softcap: float | None = None
-    decode: bool = False
+    causal: Flag = True
+    window: Count | None = None
+    first: Count | None = None
+    prefix: Count | None = None
+    docs: tuple[Count, ...] | None = None
+    lengths: tuple[Count, ...] | None = None
+    softcap: Positive | None = None
+    decode: Flag = False
+    keys: Count | None = None
+    dropout: Annotated[Positive, Field(lt=1)] | None = None
+    bias: Flag = False
+    table: Count | None = None
+    implementation: str | None = None  # jaxmask's.
 
     def __post_init__(self) -> None:
-        require_positive(self, "batch", "tokens", "heads", "kv_heads", "dim")
-        require_positive(self, "window", "first", "prefix", "docs", "lengths", "softcap")
-        require(self.heads % self.kv_heads == 0, "heads must be a multiple of kv_heads.")
+        require(
+            self.heads % self.kv_heads == 0,
+            f"heads must be a multiple of kv_heads, got {self.heads} and {self.kv_heads}.",
+        )
         require(
             self.causal or not (self.window or self.prefix),
             "causal must be true with a window or prefix.",
@@ -49,8 +56,13 @@ class Case:
         require(self.docs != (), "docs must not be empty.")
         if self.lengths is not None:
             fits = 0 < len(self.lengths) <= self.batch and max(self.lengths) <= self.tokens
-            require(fits, f"lengths must be 1 to {self.batch} numbers of at most {self.tokens}.")
+            expected = f"1 to {self.batch} numbers of at most {self.tokens}"
+            require(fits, f"lengths must be {expected}, got {list(self.lengths)}.")
+        require(not (self.bias and self.table), "bias does not go with a table.")
+        is_masked = self.causal or self.docs or self.lengths
+        require(not (self.keys and is_masked), "keys needs causal = false, no docs and no lengths.")
         if self.decode:
+            require(not (self.dropout or self.learned()), "decode takes no dropout, bias or table.")
             is_plain = bool(self.lengths) and not (self.causal or self.docs)
             require(is_plain, "decode needs lengths, causal = false and no docs.")
 
@@ -59,16 +71,33 @@ class Case:
         return 1 if self.decode else self.tokens
 
     @property
+    def kv_tokens(self) -> int:
+        return self.keys or self.tokens
+
+    @property
     def passes(self) -> tuple[str, ...]:
         return ("forward",) if self.decode else tuple(PASSES)
 
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """The query, key and value, and the output's cotangent."""
+        """The query, key and value, the output's cotangent, and what is `learned`."""
         query, key = (
             jax.ShapeDtypeStruct((self.batch, tokens, heads, self.dim), jnp.dtype(self.dtype))
-            for tokens, heads in ((self.queries, self.heads), (self.tokens, self.kv_heads))
+            for tokens, heads in ((self.queries, self.heads), (self.kv_tokens, self.kv_heads))
         )
-        return query, key, key, query
+        return query, key, key, query, *self.learned()
+
+    def learned(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The bias or the table, if there is one. It leads with the heads, and gets a gradient."""
+        if self.table:  # In 16 bits, XLA's scatter of its gradient takes minutes.
+            return (jax.ShapeDtypeStruct((self.heads, 2 * self.table + 1), jnp.float32),)
+        shape = self.heads, self.queries, self.kv_tokens
+        return (jax.ShapeDtypeStruct(shape, jnp.dtype(self.dtype)),) if self.bias else ()
+
+    def added(self, learned: Any, head: Any, query: Any, key: Any) -> Any:
+        """What a pair's score gains, in operators that JAX and torch share."""
+        if self.table:
+            return learned[head, (key - query).clip(-self.table, self.table) + self.table]
+        return learned[head, query, key]
 
     def random_operands(self, key: Array) -> tuple[Float[Array, "batch T _ dim"], ...]:
         # Drawn in float32: a draw in bfloat16 takes only 128 different values.
@@ -131,6 +160,7 @@ class Case:
         end = np.minimum(edges[ids + 1], length)
         if self.causal:
             end = np.minimum(end, np.maximum(query + 1, self.prefix or 0))
+        end = np.full_like(end, self.keys) if self.keys else end
         return tuple(np.where(query < length, x, 0).astype(np.int32) for x in (start, end))
 
     def visible_pairs(self) -> int:
@@ -143,7 +173,8 @@ class Case:
     def forward_bytes(self) -> int:
         """The least that the forward moves: queries, outputs, and the real keys and values."""
         vectors = self.batch * self.queries * self.heads
-        vectors += int(self.row_lengths().sum()) * self.kv_heads
+        keys = self.batch * self.keys if self.keys else int(self.row_lengths().sum())
+        vectors += keys * self.kv_heads
         return 2 * vectors * self.dim * jnp.dtype(self.dtype).itemsize
 
     def forward_flops(self) -> int:
@@ -151,7 +182,7 @@ class Case:
         return 4 * self.dim * self.heads * self.visible_pairs()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=NO_OTHER_KEYS)
 class Suite:
     cases: tuple[Case, ...]
 

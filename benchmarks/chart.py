@@ -20,6 +20,8 @@ _PEERS = {  # The label, the colour and the marker.
     "cudnn": ("cuDNN", "#35a852", "s"),
     "fa3": ("FlashAttention 3", "#e8890c", "D"),
     "tokamax": ("tokamax", "#b06ae0", "^"),
+    "fa2": ("FlashAttention 2", "#1aa5a5", "<"),
+    "sdpa": ("SDPA", "#b07d4f", ">"),
     "flex": ("FlexAttention", "#e5534b", "o"),
     "xla": ("dense XLA", _INK, "v"),
 }

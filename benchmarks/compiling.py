@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array
 
-from benchmarks import jobs, ours
+from benchmarks import command, jobs, ours
 from benchmarks.cases import Case
 from benchmarks.contender import Contender
 from benchmarks.report import machine
@@ -53,10 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         flush=True,
     )
     totals: dict[tuple[Case, int], float] = {}
-    for name, outcome in jobs.run_in_processes(work):
-        if isinstance(outcome, jobs.JobFailed):
-            print(f"{name} failed: {outcome}", flush=True)
-            continue
+    for name, outcome in command.successes(jobs.run_in_processes(work)):
         case, n = stacks[name]
         total = totals[case, n] = sum(outcome)
         ratio = f"{total / totals[case, 1]:>8.2f}x" if n > 1 and (case, 1) in totals else ""

@@ -20,8 +20,8 @@ class CannotRun(Exception):
 class Contender(NamedTuple):
     """One way in which a JAX library can run one case."""
 
-    # `attend(query, key, value, mask_inputs)` gives the output. All of it is timed.
-    attend: Callable[[Array, Array, Array, Any], Array]
+    # `attend(query, key, value, mask_inputs, *learned)` gives the output. All of it is timed.
+    attend: Callable[..., Array]
     # Gives a pytree of what a user would have at hand, such as ids or lengths. It is not timed,
     # and its arrays reach `attend` as arguments of `jit`, so nothing is folded into constants.
     mask_inputs: Callable[[], Any]
@@ -30,13 +30,16 @@ class Contender(NamedTuple):
     forward_only: bool = False  # For a way whose backward pass is known to lose to another's.
 
     def forward(self, operands: tuple[Array, ...], mask_inputs: Any) -> tuple[Array, ...]:
-        return (self.attend(*operands[:3], mask_inputs),)
+        return (self.attend(*operands[:3], mask_inputs, *operands[4:]),)
 
     def forward_backward(self, operands: tuple[Array, ...], mask_inputs: Any) -> tuple[Array, ...]:
-        """The output, then the gradients of the query, key and value."""
-        *qkv, cotangent = operands
-        out, pull_back = jax.vjp(lambda *qkv: self.attend(*qkv, mask_inputs), *qkv)
-        return out, *pull_back(cotangent)
+        """The output, then the gradients of the query, key and value and of what is learned."""
+
+        def attend(*inputs: Array) -> Array:
+            return self.attend(*inputs[:3], mask_inputs, *inputs[3:])
+
+        out, pull_back = jax.vjp(attend, *operands[:3], *operands[4:])
+        return out, *pull_back(operands[3])
 
     def decode(
         self, steps: Sequence[tuple[Array, Any]], key: Array, value: Array
@@ -57,7 +60,11 @@ class Entry(NamedTuple):
     calls: Callable[[tuple[Array, ...]], Calls]  # From the operands.
     defines_padding: bool = False
     steps: int = 1  # How many times a call runs its pass.
+    notes: tuple[str, ...] = ()  # Such as its backend or its version.
 
+
+# What a contender's compiling gave or raised, or that for each of its ways.
+Entered = Entry | Exception | Mapping[str, Entry | Exception]
 
 # A library may offer several ways to run a case, by name. Each pass counts its fastest one.
 Entrant = Callable[[Case], Contender | Entry | Mapping[str, Contender]]

@@ -3,90 +3,85 @@
 A peer's wrong pass is timed too, and marked: leaving it out could only flatter jaxmask.
 """
 
-import math
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
 
-import jax
-from jaxtyping import Array
+import jax.numpy as jnp
 
-from benchmarks import oracle, ours
+from benchmarks import ours
 from benchmarks.cases import Case
-from benchmarks.contender import Calls, CannotRun, Entrant
+from benchmarks.checker import Checker, Result, start_oracle
+from benchmarks.contender import CannotRun, Entered, Entrant, Entry
 from benchmarks.jobs import announce, describe
-from benchmarks.programs import Cost, Programs, compile_case
+from benchmarks.programs import Cost, enter_ours, enter_peer
 from benchmarks.timing import dispatch_milliseconds, median_milliseconds
-
-
-@dataclass
-class Result:
-    """How one contender did on one case."""
-
-    status: Literal["ok", "cannot run", "failed", "wrong"]
-    reason: str = ""
-    errors: dict[str, float] = field(default_factory=dict)
-    milliseconds: dict[str, float] = field(default_factory=dict)
-    wrong_passes: tuple[str, ...] = ()
-    dispatch_milliseconds: float | None = None  # The host's share of a step, when decoding.
-    ways: dict[str, Any] = field(default_factory=dict)  # Each one's result, if there were several.
-
-    def as_json(self) -> dict[str, Any]:
-        # JSON has no NaN or inf.
-        errors = {part: e if math.isfinite(e) else None for part, e in self.errors.items()}
-        ways = {name: way.as_json() for name, way in self.ways.items()}
-        return asdict(self) | {"errors": errors, "ways": ways}
 
 
 class Outcome(NamedTuple):
     case: Case
-    implementation: str  # jaxmask's backend.
     results: dict[str, Result]
-    cost: Cost | None
+    peers: tuple[str, ...] = ()  # The contenders that are not jaxmask.
+    implementation: str = "-"  # jaxmask's backend.
+    cost: Cost | None = None
+
+    def is_sound(self) -> bool:
+        return all(r.status == "ok" for name, r in self.results.items() if name not in self.peers)
 
 
 def prepare(case: Case, peers: Mapping[str, Entrant]) -> list[Callable[[], Outcome]]:
-    """A job with one measurement."""
-    programs = compile_case(case, peers)
-    implementation = ours.implementation(case) if programs.cost else "-"
-    return [lambda: Outcome(case, implementation, measure(programs), programs.cost)]
+    """A job with one measurement: jaxmask beside the peers."""
+    # Tracing holds the GIL, so it stays on this thread; compiling releases it.
+    with ThreadPoolExecutor() as pool:
+        own, cost = enter_ours(pool, case)  # First, with nothing else under way or cached.
+        entries: dict[str, Entered] = {ours.NAME: own}
+        checker = start_oracle(pool, case)
+        for name, entrant in peers.items():
+            announce(name)
+            entries[name] = enter_peer(pool, case, entrant)
+        announce(None)
+    known = {"implementation": ours.implementation(case), "cost": cost} if cost else {}
+    return [lambda: measure(case, entries, checker(), tuple(peers))._replace(**known)]
 
 
-def measure(programs: Programs) -> dict[str, Result]:
-    """Every contender's result. The case's arrays live on the device only during this call."""
-    operands = programs.oracle.operands.result()(jax.random.key(0))
-    expected = jax.block_until_ready(programs.oracle.expected.result()(operands))
-    results: dict[str, dict[str, Result]] = {name: {} for name in programs.entries}
+def measure(
+    case: Case, entries: Mapping[str, Entered], checker: Checker, peers: Sequence[str] = ()
+) -> Outcome:
+    """A contender that raises at any step gets a reason in place of a time; the others go on."""
+    ways = {name: e if isinstance(e, Mapping) else {"": e} for name, e in entries.items()}
+    results: dict[str, dict[str, Result]] = {name: {} for name in entries}
     timed = {}
-    for name, ways in programs.entries.items():
+    for name in entries:
         announce(name)
-        for way, entry in ways.items():
+        for way, entry in ways[name].items():
             try:
                 if isinstance(entry, Exception):
                     raise entry
-                calls = entry.calls(operands)
-                results[name][way] = _check(programs, calls, expected, entry.defines_padding)
+                calls = entry.calls(checker.operands)
+                result = checker.check(name, entry, calls)
             except Exception as error:
-                results[name][way] = failure(error, name == ours.NAME)
+                result = _failure(error, name in peers)
                 # A kernel's fault spoils the device for the process. Then this raises too.
-                programs.oracle.output_error.result()(operands[:1], expected[:1], True).tolist()
-            status = results[name][way].status
-            if status == "ok" or (status == "wrong" and name != ours.NAME):
+                jnp.ones(1).tolist()
+            notes = entry.notes if isinstance(entry, Entry) else ()
+            results[name][way] = replace(result, notes=notes + result.notes)
+            if result.status == "ok" or (result.status == "wrong" and name in peers):
                 timed |= {(name, way, which): call for which, call in calls.items()}
     announce(None)
     for (name, way, which), outcome in median_milliseconds(timed).items():
         result = results[name][way]
         if isinstance(outcome, Exception):
-            results[name][way] = failure(outcome, name == ours.NAME)
+            results[name][way] = replace(_failure(outcome, name in peers), notes=result.notes)
         elif result.status != "failed":
-            steps = programs.entries[name][way].steps
+            steps = ways[name][way].steps
             result.milliseconds[which] = outcome / steps
-            if programs.case.decode:
+            if case.decode:
                 result.dispatch_milliseconds = (
                     dispatch_milliseconds(timed[name, way, which]) / steps
                 )
-    return {name: best_of(ways, programs.case) for name, ways in results.items()}
+    return Outcome(case, {name: best_of(results[name], case) for name in entries}, tuple(peers))
 
 
 def best_of(ways: dict[str, Result], case: Case) -> Result:
@@ -107,36 +102,10 @@ def best_of(ways: dict[str, Result], case: Case) -> Result:
     return replace(shown, milliseconds=times, wrong_passes=wrong, ways=ways)
 
 
-def _check(
-    programs: Programs, calls: Calls, expected: tuple[Array, ...], with_padding: bool
-) -> Result:
-    errors = {}
-    if "forward_backward" in calls:
-        got = tuple(calls["forward_backward"]())
-        parts = programs.oracle.errors.result()(got, expected, with_padding).tolist()
-        errors["forward_backward"] = dict(zip(oracle.PARTS, parts, strict=True))
-    # The forward alone is another program, and often another kernel.
-    got = tuple(calls["forward"]())[-1:]
-    (error,) = programs.oracle.output_error.result()(got, expected[:1], with_padding).tolist()
-    errors["forward"] = {"output of the forward alone": error}
-    case = programs.case
-    wrong = tuple(which for which, parts in errors.items() if judge(parts, case).status != "ok")
-    every_part = {part: e for parts in errors.values() for part, e in parts.items()}
-    return replace(judge(every_part, case), wrong_passes=wrong)
-
-
-def judge(errors: dict[str, float], case: Case) -> Result:
-    tolerance = oracle.TOLERANCES[case.dtype]
-    wrong = [f"{part} {error:.1e}" for part, error in errors.items() if not error <= tolerance]
-    if wrong:
-        return Result("wrong", f"relative error above {tolerance}: {', '.join(wrong)}", errors)
-    return Result("ok", errors=errors)
-
-
-def failure(error: Exception, is_ours: bool) -> Result:
+def _failure(error: Exception, is_peer: bool) -> Result:
     if isinstance(error, CannotRun):
         return Result("cannot run", str(error))
-    if is_ours:
+    if not is_peer:
         traceback.print_exception(error)
     elif isinstance(error, ModuleNotFoundError):
         return Result("cannot run", f"{error.name} is not installed")

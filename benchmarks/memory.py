@@ -11,13 +11,14 @@ import jax
 from jax.stages import Compiled
 from jaxtyping import Array, Float32
 
-from benchmarks import oracle, ours
+from benchmarks import command, oracle, ours
 from benchmarks.cases import Case
-from benchmarks.measure import Result, judge
+from benchmarks.checker import Checker, Result, judge
+from benchmarks.contender import Entry
+from benchmarks.measure import measure
 from benchmarks.programs import compile_ours, start
 from benchmarks.report import machine
-from benchmarks.timing import median_milliseconds
-from configs.reader import ConfigError
+from configs import checking
 
 _WINDOW, _HEADS, _KV_HEADS, _DIM = 1024, 8, 2, 128
 
@@ -25,8 +26,9 @@ _WINDOW, _HEADS, _KV_HEADS, _DIM = 1024, 8, 2, 128
 def windowed_documents(tokens: int) -> Case:
     # The ids are traced, so the documents' lengths cannot change the program.
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    sizes = 1, tokens, _HEADS, _KV_HEADS, _DIM
-    return Case("window-docs", *sizes, dtype=dtype, window=_WINDOW, docs=(3000,))
+    sizes = {"batch": 1, "tokens": tokens, "heads": _HEADS, "kv_heads": _KV_HEADS, "dim": _DIM}
+    with checking(Case):
+        return Case("window-docs", **sizes, dtype=dtype, window=_WINDOW, docs=(3000,))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,10 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="also run, check and time it (default: on a GPU)",
     )
     args = parser.parse_args(argv)
-    try:
+    with command.usage_errors(parser):
         few, many = cases = [windowed_documents(n) for n in args.tokens]
-    except ConfigError as error:
-        parser.error(str(error))
 
     print(f"{machine()}, {ours.implementation(many)}")
     print(
@@ -61,7 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if helpers:
             result = _run(case, program, *(helper.result() for helper in helpers))
             if result.status != "ok":
-                print(f"Wrong at {case.tokens:,} tokens: {result.reason}", file=sys.stderr)
+                verdict = result.status.capitalize()
+                print(f"{verdict} at {case.tokens:,} tokens: {result.reason}", file=sys.stderr)
                 return 1
             times.append(result.milliseconds["forward_backward"])
         print(
@@ -96,15 +97,17 @@ def _errors_at_the_end(
     return oracle.errors(end, got, oracle.expected(end, operands), True)
 
 
-def _run(case: Case, program: Compiled, draw: Compiled, check: Compiled) -> Result:
+def _run(case: Case, program: Compiled, draw: Compiled, compare: Compiled) -> Result:
     operands = draw(jax.random.key(0))
     call = functools.partial(program, operands, jax.device_put(ours.contender(case).mask_inputs()))
-    result = judge(dict(zip(oracle.PARTS, check(operands, call()).tolist(), strict=True)), case)
-    ((which, outcome),) = median_milliseconds({"forward_backward": call}).items()
-    if isinstance(outcome, Exception):
-        raise outcome
-    result.milliseconds[which] = outcome
-    return result
+
+    def check(*_: object) -> Result:
+        return judge(
+            dict(zip(oracle.PARTS[:4], compare(operands, call()).tolist(), strict=True)), case
+        )
+
+    entries = {ours.NAME: Entry(lambda _: {"forward_backward": call})}
+    return measure(case, entries, Checker(operands, check)).results[ours.NAME]
 
 
 if __name__ == "__main__":

@@ -11,22 +11,20 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NamedTuple, get_args
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
 
 import jax
-import numpy as np
 
-from benchmarks import jobs
+from benchmarks import command, jobs
 from benchmarks.report import machine
-from configs.reader import ConfigError, read
+from configs import read, require
 from examples.config import Config
 from examples.loop import first_state, make_step
 from examples.model import Attention, compute_dtype
 from examples.packing import batches, pack
 from examples.text import python_documents
 
-_CONFIGS = Path(__file__).parent.parent / "configs"
 _LOSS_TOLERANCE = 1e-3  # Relative. A mean over all the tokens hides most of bfloat16's rounding.
 
 
@@ -40,25 +38,19 @@ class Row(NamedTuple):
 def main(argv: Sequence[str] | None = None) -> int:
     jobs.share_the_device()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
-    parser.add_argument(
-        "config",
-        type=Path,
-        nargs="?",
-        help="default: configs/benchmark-model.toml, or train-tiny.toml with no GPU",
-    )
-    default = "benchmark-model.toml" if jax.default_backend() == "gpu" else "train-tiny.toml"
-    try:
-        config = read(Config, parser.parse_args(argv).config or _CONFIGS / default)
-    except ConfigError as error:
-        parser.error(str(error))
+    command.add_config(parser, gpu="benchmark-model.toml", cpu="train-tiny.toml")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="in place of the config's")
+    parser.add_argument("--tokens", type=int, help="of a row; a batch keeps its number of tokens")
+    args = parser.parse_args(argv)
+    with command.usage_errors(parser):
+        config = _changed(read(Config, args.config), args.dtype, args.tokens)
 
     print(_header(config), flush=True)
     work = {name: functools.partial(prepare, config, name) for name in get_args(Attention)}
     rows = {}
-    for name, outcome in jobs.run_in_processes(work):
-        if isinstance(outcome, Row):
-            rows[name] = outcome
-        print(_line(name, outcome) if name in rows else f"{name} failed: {outcome}", flush=True)
+    for name, row in command.successes(jobs.run_in_processes(work)):
+        rows[name] = row
+        print(_line(name, row), flush=True)
     if len(rows) < len(work):
         return 1
     own, dense = rows["jaxmask"], rows["dense"]
@@ -70,6 +62,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("The first losses differ.", file=sys.stderr)
         return 1
     return 0
+
+
+def _changed(config: Config, dtype: Any, tokens: int | None) -> Config:
+    model, training = config.model, config.training
+    if tokens is not None:
+        total = training.row_length * training.rows_per_batch
+        require(tokens > 1 and total % tokens == 0, f"--tokens must divide {total}, got {tokens}.")
+        training = replace(training, row_length=tokens, rows_per_batch=total // tokens)
+    return replace(config, model=replace(model, dtype=dtype or model.dtype), training=training)
 
 
 def prepare(config: Config, attention: Attention) -> list[Callable[[], Row]]:
@@ -107,7 +108,7 @@ def _header(config: Config) -> str:
     model, training = config.model, config.training
     return (
         f"{machine()}. {model.layers} layers of width {model.width:,}, {model.heads} query and "
-        f"{model.kv_heads} key heads of {model.head_dim}, {np.dtype(compute_dtype())}.\n"
+        f"{model.kv_heads} key heads of {model.head_dim}, {compute_dtype(model)}.\n"
         f"Batch {training.rows_per_batch} of {training.row_length:,} packed tokens; "
         f"the median of {training.steps} steps. The peak includes compiling.\n"
         f"{'attention':<10}{'ms a step':>10}{'step memory':>14}{'peak memory':>14}"

@@ -2,6 +2,8 @@
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,24 +15,52 @@ from benchmarks.contender import Contender
 
 NAME = "jaxmask"
 
+ToMask = Callable[[Any], jm.Mask | None]
+
 
 def contender(case: Case) -> Contender:
-    def attend(query: Array, key: Array, value: Array, inputs: dict[str, Array]) -> Array:
-        return jm.attention(query, key, value, _mask(case, inputs), softcap=case.softcap)
+    def attend(query: Array, key: Array, value: Array, inputs: Any, *learned: Array) -> Array:
+        return jm.attention(query, key, value, **_arguments(case, inputs, *learned))
 
     return Contender(attend, functools.partial(_mask_inputs, case), defines_padding=True)
 
 
 def implementation(case: Case) -> str:
-    """The backend that `jaxmask.explain` names for the case."""
+    return _backend(case, _mask_inputs(case), functools.partial(_arguments, case))
+
+
+def _arguments(case: Case, inputs: dict[str, Array], *learned: Array) -> dict[str, Any]:
+    arguments = {"softcap": case.softcap, "implementation": case.implementation}
+    if case.dropout:
+        arguments |= {"dropout_rate": case.dropout, "dropout_rng": inputs["rng"]}
+    if case.bias:
+        arguments["bias"] = learned[0][None]
+    if case.table:
+        arguments["score_fn"] = lambda s, b, h, i, j: s + case.added(*learned, h, i, j)
+    return arguments | {"mask": mask(case, inputs)}
+
+
+def with_mask(mask_inputs: Callable[[], Any], to_mask: ToMask, **options: Any) -> Contender:
+    def attend(query: Array, key: Array, value: Array, inputs: Any) -> Array:
+        return jm.attention(query, key, value, to_mask(inputs), **options)
+
+    return Contender(attend, mask_inputs, defines_padding=True)
+
+
+def backend(case: Case, inputs: Any, to_mask: ToMask, **options: Any) -> str:
+    return _backend(case, inputs, lambda inputs: options | {"mask": to_mask(inputs)})
+
+
+def _backend(case: Case, inputs: Any, to_arguments: Callable[..., dict[str, Any]]) -> str:
+    """The one that `jaxmask.explain` names for the call."""
     names = []
 
-    def ask(inputs: dict[str, Array]) -> None:
-        report = jm.explain(*case.operands()[:3], _mask(case, inputs), softcap=case.softcap)
+    def ask(operands: tuple[Array, ...], inputs: Any) -> None:
+        report = jm.explain(*operands[:3], **to_arguments(inputs, *operands[4:]))
         names.append(report.implementation)
 
     # Under a trace, as in the timed call. That also spares `explain` a count of the tiles.
-    jax.eval_shape(ask, _mask_inputs(case))
+    jax.eval_shape(ask, case.operands(), inputs)
     return names[0]
 
 
@@ -42,10 +72,12 @@ def _mask_inputs(case: Case) -> dict[str, ArrayLike]:
         inputs["ids"] = np.tile(case.document_ids(), (case.batch, 1))
     if case.lengths:
         inputs["lengths"] = case.row_lengths()
+    if case.dropout:
+        inputs["rng"] = np.zeros(2, np.uint32)
     return inputs
 
 
-def _mask(case: Case, inputs: dict[str, Array]) -> jm.Mask | None:
+def mask(case: Case, inputs: dict[str, Array]) -> jm.Mask | None:
     parts = []
     if case.first:
         parts.append(jm.sliding_window(case.window) | (jm.causal() & jm.prefix(case.first)))

@@ -3,31 +3,23 @@
 import functools
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from typing import Any, NamedTuple
 
 import jax
 from jax.stages import Compiled
 from jaxtyping import Array
 
-from benchmarks import jobs, oracle, ours
+import jaxmask as jm
+from benchmarks import ours
 from benchmarks.cases import Case
-from benchmarks.contender import Calls, Contender, Entrant, Entry
+from benchmarks.contender import Calls, Contender, Entered, Entrant, Entry
 
 # For programs that only make or check results: autotuning them takes longer than running them.
 UNTUNED = {"xla_gpu_autotune_level": 0}
 
 # In one call, because Python can take as long to dispatch a call as the device to run a step.
 DECODE_STEPS = 8
-
-
-class Oracle(NamedTuple):
-    """The programs that make a case's inputs and judge its results."""
-
-    operands: Future[Compiled]
-    expected: Future[Compiled]
-    errors: Future[Compiled]  # Of all that `expected` gives.
-    output_error: Future[Compiled]
 
 
 class Cost(NamedTuple):
@@ -40,13 +32,6 @@ class Cost(NamedTuple):
         return self.temporary_bytes / (4 * case.operands()[0].size)
 
 
-class Programs(NamedTuple):
-    case: Case
-    oracle: Oracle
-    entries: dict[str, dict[str, Entry | Exception]]  # By library, then by way.
-    cost: Cost | None
-
-
 class _OnDemand(Executor):
     """Runs nothing until its result is asked for."""
 
@@ -56,21 +41,53 @@ class _OnDemand(Executor):
         return future
 
 
-def compile_case(case: Case, peers: Mapping[str, Entrant]) -> Programs:
-    # Tracing holds the GIL, so it stays on this thread; compiling releases it.
-    with ThreadPoolExecutor() as pool:
-        try:  # First, with nothing else under way or cached.
-            program, cost = compile_ours(case)
-            ready = {case.passes[-1]: pool.submit(lambda: program)}
-            entries = {ours.NAME: {"": _entry(pool, case, ours.contender(case), ready)}}
-        except Exception as error:  # Reported in the case's row.
-            entries, cost = {ours.NAME: {"": error}}, None
-        checker = start_oracle(pool, case)
-        for name, entrant in peers.items():
-            jobs.announce(name)
-            entries[name] = _entries(pool, case, entrant)
-        jobs.announce(None)
-    return Programs(case, checker, entries, cost)
+def enter_ours(pool: Executor, case: Case) -> tuple[Entered, Cost | None]:
+    try:
+        program, cost = compile_ours(case)
+        ready = {case.passes[-1]: pool.submit(lambda: program)}
+        return _entry(pool, case, ours.contender(case), ready), cost
+    except Exception as error:  # Reported in the case's row.
+        return error, None
+
+
+def enter_peer(pool: Executor, case: Case, entrant: Entrant) -> Entered:
+    offer = attempt(entrant, case)
+    ways = offer if isinstance(offer, Mapping) else {"": offer}
+    return {
+        name: attempt(_entry, pool, case, way, {}) if isinstance(way, Contender) else way
+        for name, way in ways.items()
+    }
+
+
+def entry_with_mask(
+    pool: Executor,
+    case: Case,
+    ahead: Callable[[], Any],
+    to_mask: Callable[[Any], jm.Mask] = lambda mask: mask,
+    **options: Any,
+) -> Entry:
+    """jaxmask's forward plus backward, with any mask and options.
+
+    `ahead()` runs now, and is not timed. Its result is an argument of the call, which runs
+    `to_mask` on it.
+    """
+    inputs = ahead()
+    backend = ours.backend(case, inputs, to_mask, **options)
+    contender = ours.with_mask(lambda: inputs, to_mask, **options)
+    program = start(pool, contender.forward_backward, case.operands(), inputs)
+
+    def calls(operands: tuple[Array, ...]) -> Calls:
+        return {"forward_backward": functools.partial(program.result(), operands, inputs)}
+
+    return Entry(calls, contender.defines_padding, notes=(backend,))
+
+
+def attempt(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """What the function gives or raises. `measure` reports the latter in the contender's place."""
+    try:
+        return function(*arguments, **options)
+    except Exception as error:
+        return error
 
 
 def compile_ours(case: Case) -> tuple[Compiled, Cost]:
@@ -79,20 +96,6 @@ def compile_ours(case: Case) -> tuple[Compiled, Cost]:
     arguments = _arguments(case, case.operands(), jax.eval_shape(contender.mask_inputs))
     program = jax.jit(_function(case, contender, case.passes[-1])).lower(*arguments).compile()
     return program, Cost(time.perf_counter() - began, program.memory_analysis().temp_size_in_bytes)
-
-
-def start_oracle(pool: Executor, case: Case) -> Oracle:
-    query, key, value, _ = operands = case.operands()
-    expected = functools.partial(oracle.expected, case)
-    errors = functools.partial(oracle.errors, case)
-    want = jax.eval_shape(expected, operands)
-    got = (query, query, key, value)[: len(want)]
-    return Oracle(
-        start(pool, case.random_operands, jax.random.key(0), timed=False),
-        start(pool, expected, operands, timed=False),
-        start(pool, errors, got, want, True, timed=False),
-        start(pool, errors, got[:1], want[:1], True, timed=False),
-    )
 
 
 def start(
@@ -113,21 +116,6 @@ def _arguments(case: Case, operands: tuple[Any, ...], mask_inputs: Any) -> tuple
     query, key, value, _ = operands
     # Each step's are parameters of their own, so XLA cannot know that they are equal.
     return [(query, mask_inputs)] * DECODE_STEPS, key, value
-
-
-def _entries(pool: Executor, case: Case, entrant: Entrant) -> dict[str, Entry | Exception]:
-    def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return function(*arguments)
-        except Exception as error:
-            return error
-
-    offer = attempt(entrant, case)
-    ways = offer if isinstance(offer, Mapping) else {"": offer}
-    return {
-        name: attempt(_entry, pool, case, way, {}) if isinstance(way, Contender) else way
-        for name, way in ways.items()
-    }
 
 
 def _entry(

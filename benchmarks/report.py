@@ -1,4 +1,4 @@
-"""The results as a table, a case at a time, and as JSON."""
+"""The results as text, a case at a time, and as JSON: a suite's `Table`, or `Sections`."""
 
 import dataclasses
 import json
@@ -10,7 +10,9 @@ import jax
 
 from benchmarks import ours
 from benchmarks.cases import PASSES, Case
-from benchmarks.measure import Outcome, Result
+from benchmarks.checker import Result
+from benchmarks.measure import Outcome
+from benchmarks.variants import VARIANTS
 
 # The means keep decoding apart from the forward pass of training.
 _TITLES = {"forward": "forward", "forward_backward": "+ backward", "decode": "decode"}
@@ -150,10 +152,76 @@ def to_json(rows: Sequence[Outcome]) -> str:
         group: {peer or "fastest": mean_ratio(rows, group, peer) for peer in (None, *peers)}
         for group in _TITLES
     }
-    return json_document(geometric_means=means, cases=[case_json(row) for row in rows])
+    return _json_document(geometric_means=means, cases=[case_json(row) for row in rows])
 
 
-def json_document(**contents: Any) -> str:
+class Sections:
+    """Groups of contenders with one call each, whose times are set against the group's first."""
+
+    def __init__(self, sizes: Case, names: Iterable[str]) -> None:
+        self._sizes = sizes
+        self.rows: dict[str, list[Outcome]] = {name: [] for name in names}
+        self.failures: dict[str, str] = {}
+
+    def header(self) -> str:
+        case = self._sizes
+        return (
+            f"{machine()}. {case.tokens:,} tokens, batch {case.batch}, {case.heads} heads of "
+            f"{case.dim}, {case.dtype}.\nAttention is forward plus backward. 2.00x means twice the "
+            "time of the group's first line."
+        )
+
+    def lines(self, section: str, row: Outcome) -> str:
+        def line(name: str, result: Result) -> str:
+            time = _time_if_right(result)
+            cells = f"{time:.3f} ms" if time else "-", _times(_ratio_to_first(row, name))
+            notes = [*result.notes, *([] if time else [f"{result.status}: {result.reason}"])]
+            return f"  {name:<12} {cells[0]:>12} {cells[1]:>7}  {'; '.join(notes)}".rstrip()
+
+        return "\n".join([f"{section}: {row.case.name}", *(line(*r) for r in row.results.items())])
+
+    def flex_summary(self) -> str:
+        ratios = self._flex_ratios()
+        if not ratios:
+            return "flex: no case ran on both."
+        return (
+            f"flex: in {len(ratios)} of {len(VARIANTS)} cases FlexAttention takes "
+            f"{statistics.geometric_mean(ratios):.2f}x jaxmask's time in geometric mean, "
+            f"and {min(ratios):.2f}x at the least."
+        )
+
+    def to_json(self) -> str:
+        def row_json(row: Outcome) -> dict[str, Any]:
+            results = {}
+            for name, result in row.results.items():
+                time = _time_if_right(result)
+                times = {"call": time} if time else {}
+                ratio = _ratio_to_first(row, name)
+                results[name] = result.as_json() | {"milliseconds": times, "ratio": ratio}
+            return {"title": row.case.name, "results": results}
+
+        ratios, sizes = self._flex_ratios(), ("batch", "tokens", "heads", "dim", "dtype")
+        return _json_document(
+            sizes={name: getattr(self._sizes, name) for name in sizes},
+            sections={name: list(map(row_json, rows)) for name, rows in self.rows.items()},
+            flex_geometric_mean=statistics.geometric_mean(ratios) if ratios else None,
+            failures=self.failures,
+        )
+
+    def _flex_ratios(self) -> list[float]:
+        return [r for row in self.rows.get("flex", ()) if (r := _ratio_to_first(row, "flex"))]
+
+
+def _time_if_right(result: Result) -> float | None:
+    return next(iter(result.milliseconds.values()), None) if result.status == "ok" else None
+
+
+def _ratio_to_first(row: Outcome, name: str) -> float | None:
+    time, first = map(_time_if_right, (row.results[name], next(iter(row.results.values()))))
+    return time and first and time / first
+
+
+def _json_document(**contents: Any) -> str:
     where = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     return json.dumps(where | contents, indent=2) + "\n"
 

@@ -1,60 +1,55 @@
 """What a training config holds."""
 
-from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from configs.reader import require, require_positive
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from configs import NO_OTHER_KEYS, Count, Flag, Integer, Positive, require
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=NO_OTHER_KEYS)
 class ModelConfig:
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    window: int
+    layers: Count
+    width: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    window: Count
+    dtype: Literal["bfloat16", "float32"] | None = None  # By default, bfloat16 on an accelerator.
 
     def __post_init__(self) -> None:
-        require_positive(self, "layers", "width", "heads", "kv_heads", "head_dim", "window")
         require(
             self.heads % self.kv_heads == 0,
             f"heads must be a multiple of kv_heads, got {self.heads} and {self.kv_heads}.",
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=NO_OTHER_KEYS)
 class TrainingConfig:
-    row_length: int
-    rows_per_batch: int
-    steps: int
-    learning_rate: float
-    report_every: int = 10
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_positive(self, "rows_per_batch", "steps", "learning_rate", "report_every")
-        require(self.row_length >= 2, f"row_length must be at least 2, got {self.row_length}.")
-        require(self.seed >= 0, f"seed must not be negative, got {self.seed}.")
+    row_length: Annotated[Integer, Field(ge=2)]
+    rows_per_batch: Count
+    steps: Count
+    learning_rate: Positive
+    report_every: Count = 10
+    seed: Annotated[Integer, Field(ge=0)] = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=NO_OTHER_KEYS)
 class MeshConfig:
     """Over how many devices to split the rows of a batch, their tokens and the heads."""
 
-    rows: int = 1
-    tokens: int = 1
-    heads: int = 1
-    balance: bool = False  # Whether to reorder the tokens, so that all shards have equal work.
-
-    def __post_init__(self) -> None:
-        require_positive(self, "rows", "tokens", "heads")
+    rows: Count = 1
+    tokens: Count = 1
+    heads: Count = 1
+    balance: Flag = False  # Whether to reorder the tokens, so that all shards have equal work.
 
     @property
     def balanced_shards(self) -> int:
         return self.tokens if self.balance else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=NO_OTHER_KEYS)
 class Config:
     model: ModelConfig
     training: TrainingConfig

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from configs.reader import require
+from configs import require
 from examples.config import MeshConfig
 
 # Which dim of a projection's kernel holds the heads.

@@ -27,14 +27,14 @@ def layer_masks(document_ids: Int32[Array, "rows T"], window: int) -> tuple[jm.M
     return jm.sliding_window(window) & same_document, jm.causal() & same_document
 
 
-def compute_dtype() -> DTypeLike:
+def compute_dtype(config: ModelConfig) -> DTypeLike:
     """The dtype of the products. Parameters and the residual stream stay in float32."""
-    return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    return jnp.dtype(config.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
 
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, attention: Attention, rngs: nnx.Rngs) -> None:
-        width, dtype = config.width, compute_dtype()
+        width, dtype = config.width, compute_dtype(config)
         self.attention_norm = nnx.RMSNorm(width, dtype=dtype, rngs=rngs)
         self.attention = _MODULES[attention](
             num_heads=config.heads,
@@ -66,7 +66,7 @@ class LanguageModel(nnx.Module):
         self.embed_position = nnx.Embed(config.training.row_length, model.width, rngs=rngs)
         self.blocks = nnx.List([Block(model, attention, rngs) for _ in range(model.layers)])
         self.norm = nnx.RMSNorm(model.width, rngs=rngs)
-        self.head = nnx.Linear(model.width, _BYTE_VALUES, dtype=compute_dtype(), rngs=rngs)
+        self.head = nnx.Linear(model.width, _BYTE_VALUES, dtype=compute_dtype(model), rngs=rngs)
 
     def __call__(self, rows: Rows) -> Float32[Array, "rows T 256"]:
         """The logits of the byte that follows each token, in the order of `jaxmask.balance`."""

@@ -1,15 +1,15 @@
 """Finds documents, each as UTF-8 bytes with Unix line ends."""
 
-import codecs
+import math
 import re
 import sysconfig
 from pathlib import Path
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_ENCODING_BY_MARK = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+import charset_normalizer
+
+# Others cannot be told apart, and a wrong guess would train on garbage in silence. The library
+# takes the last two only with a byte order mark.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 _BEFORE_DEFINITION = re.compile(rb"(?<=\n\n)(?=def |class |@)")
 
 
@@ -41,19 +41,16 @@ def _usable(documents: list[bytes], folder: Path) -> list[bytes]:
 
 
 def _read(path: Path) -> bytes:
-    # Other encodings cannot be told apart, and a wrong guess would train on garbage in silence.
-    not_text = TextError(
-        f"{path} is not text in UTF-8, or in UTF-16 or UTF-32 with a byte order mark. "
-        "Convert it, or move it out of the folder."
-    )
     try:
-        raw = path.read_bytes()
-        marked = (name for marks, name in _ENCODING_BY_MARK.items() if raw.startswith(marks))
-        text = raw.decode(next(marked, "utf-8-sig"))
+        # With no threshold, text that decodes is never refused for looking odd.
+        text = charset_normalizer.from_path(
+            path, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        ).best()
     except OSError as error:
         raise TextError(f"{path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise not_text from None
-    if "\0" in text:
-        raise not_text
-    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
+    if text is None or "\0" in str(text):  # UTF-16 without a mark can be valid UTF-8.
+        raise TextError(
+            f"{path} is not text in UTF-8, or in UTF-16 or UTF-32 with a byte order mark. "
+            "Convert it, or move it out of the folder."
+        )
+    return str(text).replace("\r\n", "\n").replace("\r", "\n").encode()

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import jaxmask as jm
-from configs.reader import ConfigError, read
-from examples.config import Config
+from configs import ConfigError, checking, read
+from examples.config import Config, TrainingConfig
 from examples.loop import Run, first_state, train
 from examples.mesh import make_mesh
 from examples.model import Attention, compute_dtype, layer_masks
@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         config = read(Config, args.config)
         if args.steps is not None:
-            training = dataclasses.replace(config.training, steps=args.steps)
+            with checking(TrainingConfig):
+                training = dataclasses.replace(config.training, steps=args.steps)
             config = dataclasses.replace(config, training=training)
         make_mesh(config.mesh)  # Too few devices are an error in the config.
         documents = folder_documents(args.text) if args.text else python_documents()
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(error))
 
     rows = pack(documents, config.training.row_length, config.training.seed)
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {np.dtype(compute_dtype())}")
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {compute_dtype(config.model)}")
     print(
         f"{len(documents):,} documents in {len(rows.tokens):,} rows of "
         f"{config.training.row_length:,} bytes, {np.mean(rows.document_ids == PAD_ID):.1%} padding",
@@ -75,7 +76,7 @@ def _print_backends(config: Config, rows: Rows) -> None:
     model, training = config.model, config.training
     ids = next(batches(rows, training.rows_per_batch, training.seed)).document_ids
     query, key = (
-        jax.ShapeDtypeStruct((*ids.shape, heads, model.head_dim), compute_dtype())
+        jax.ShapeDtypeStruct((*ids.shape, heads, model.head_dim), compute_dtype(model))
         for heads in (model.heads, model.kv_heads)
     )
     for name, mask in zip(("window", "global"), layer_masks(ids, model.window), strict=True):

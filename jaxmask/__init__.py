@@ -4,23 +4,24 @@ import importlib as _importlib
 import types as _types
 
 from jaxmask import tiling
-from jaxmask._attention import attention
-from jaxmask._cache import KVCache
-from jaxmask._dense import apply_mask, attention_weights, masked_scores
-from jaxmask._explain import Explanation, explain
-from jaxmask._flax.attention_fn import attention_fn
-from jaxmask._jax_nn import dot_product_attention
-from jaxmask._masks.arbitrary import from_array, from_fn
-from jaxmask._masks.base import Mask
-from jaxmask._masks.packed import PackedMask
-from jaxmask._masks.padding import padding
-from jaxmask._masks.positional import causal, chunked, prefix, sliding_window, window
-from jaxmask._masks.preprocess import from_attention_mask, preprocess_causal_mask
-from jaxmask._masks.segments import segments
-from jaxmask._planning.plan import Plan
-from jaxmask._scores.alibi import alibi
-from jaxmask._scores.function import score_fn
-from jaxmask._sharding.balance import balance, balanced_positions, unbalance
+from jaxmask._src.api import mask_methods as _mask_methods  # noqa: F401
+from jaxmask._src.api.attention import attention
+from jaxmask._src.api.dense import apply_mask, attention_weights, masked_scores
+from jaxmask._src.api.explain import Explanation, explain
+from jaxmask._src.api.jax_nn import dot_product_attention
+from jaxmask._src.api.plan import Plan
+from jaxmask._src.cache.kv_cache import KVCache
+from jaxmask._src.flax.attention_fn import attention_fn
+from jaxmask._src.masks.arbitrary import from_array, from_fn
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.packed import PackedMask
+from jaxmask._src.masks.padding import padding
+from jaxmask._src.masks.positional import causal, chunked, prefix, sliding_window, window
+from jaxmask._src.masks.preprocess import from_attention_mask, preprocess_causal_mask
+from jaxmask._src.masks.segments import segments
+from jaxmask._src.scores.alibi import alibi
+from jaxmask._src.scores.function import score_fn
+from jaxmask._src.sharding.balance import balance, balanced_positions, unbalance
 
 __all__ = [
     "Explanation",

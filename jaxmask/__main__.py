@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,34 +14,44 @@ import numpy as np
 from jaxtyping import Array
 
 import jaxmask as jm
-from jaxmask._device import default_device, is_hopper
+from jaxmask._src.backends.registry import Implementation, named
+from jaxmask._src.core.device import default_device
 
 _TOKENS, _WINDOW, _DIM = 4096, 1024, 64
 _DOCUMENT_LENGTHS = (1900, 400, 1796)
+_TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4}
 
 
 def _main() -> int:
-    argparse.ArgumentParser(prog="python -m jaxmask", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m jaxmask", description=__doc__)
     device = default_device()
-    dtype, tolerance = (jnp.bfloat16, 2e-2) if is_hopper(device) else (jnp.float32, 1e-4)
-    heads = 16 if is_hopper(device) else 4
+    is_gpu = device.platform == "gpu"
+    parser.add_argument("--implementation", choices=get_args(Implementation))
+    parser.add_argument("--dtype", choices=_TOLERANCES, default="bfloat16" if is_gpu else "float32")
+    implementation, dtype = vars(parser.parse_args()).values()
+    heads, tolerance = 16 if is_gpu else 2, _TOLERANCES[dtype]
     shape = (1, _TOKENS, heads, _DIM)
     *inputs, d_out = (jax.random.normal(jax.random.key(seed), shape, dtype) for seed in range(4))
     ids = np.repeat(np.arange(len(_DOCUMENT_LENGTHS)), _DOCUMENT_LENGTHS)
     mask = jm.sliding_window(_WINDOW) & jm.segments(ids)
 
-    report = jm.explain(*inputs, mask=mask)
+    if implementation is not None and named(implementation).needs_cuda and not is_gpu:
+        parser.error(f"--implementation {implementation} needs a GPU, got {device.device_kind}.")
+    try:
+        report = jm.explain(*inputs, mask=mask, implementation=implementation)
+    except ValueError as error:
+        parser.error(str(error))
     print(f"{_TOKENS:,} tokens, {heads} heads of {_DIM}, {jnp.dtype(dtype)}, {device.device_kind}")
     print(f"\n{mask.show(_TOKENS, _TOKENS, tile=report.tile_shape)}\n")
     print(f"backend: {report.implementation}, because {report.reason}")
     print(f"skipping tiles saves {report.work_saved:.0%} of the work", flush=True)
 
-    ours = _with_gradients(jm.attention)
+    ours = _with_gradients(functools.partial(jm.attention, implementation=implementation))
     exact = _with_gradients(functools.partial(jm.attention, implementation="reference"))
     expected = exact(*(x.astype(jnp.float32) for x in (*inputs, d_out)), mask)
     errors = list(map(_relative_error, ours(*inputs, d_out, mask), expected))
-    named = (f"{n} {e:.1e}" for n, e in zip(("output", "dq", "dk", "dv"), errors, strict=True))
-    print(f"relative error against the float32 reference: {', '.join(named)}", flush=True)
+    parts = (f"{n} {e:.1e}" for n, e in zip(("output", "dq", "dk", "dv"), errors, strict=True))
+    print(f"relative error against the float32 reference: {', '.join(parts)}", flush=True)
     if not all(error < tolerance for error in errors):
         print(f"That is wrong: expected less than {tolerance}.", file=sys.stderr)
         return 1

@@ -10,18 +10,16 @@ from flax.typing import Initializer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxmask._backends.choice import Implementation
-from jaxmask._cache import KVCache
-from jaxmask._call import as_flax_mask
-from jaxmask._flax import layer, linen_parameters, storage
-from jaxmask._flax.attribute import Attribute
-from jaxmask._masks.arguments import Values
-from jaxmask._masks.base import Mask
-from jaxmask._scores.options import checked_softcap, switch
+from jaxmask._src.api.call import as_flax_mask
+from jaxmask._src.backends.registry import Implementation
+from jaxmask._src.cache.kv_cache import KVCache
+from jaxmask._src.flax import closures, layer, serialization  # noqa: F401
+from jaxmask._src.flax.attribute import Attribute
+from jaxmask._src.masks.arguments import Values
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.scores.options import checked_softcap, switch
 
 __all__ = ["MultiHeadAttention", "MultiHeadDotProductAttention"]
-
-storage.register()
 
 
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
@@ -55,11 +53,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     self_attention: bool = False
 
     def __post_init__(self) -> None:
-        layer.require_default(
-            "attention_fn", self.attention_fn, nn.dot_product_attention, layer.OWN
-        )
-        for name in ("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"):
-            layer.require_default(name, getattr(self, name), None, layer.FUSED)
+        layer.refuse(layer.OWN, nn.dot_product_attention, attention_fn=self.attention_fn)
+        layer.refuse(layer.FUSED, qk_attn_weights_einsum_cls=self.qk_attn_weights_einsum_cls)
+        layer.refuse(layer.FUSED, attn_weights_value_einsum_cls=self.attn_weights_value_einsum_cls)
         for name in ("sinks", "ring", "self_attention"):
             switch(name, getattr(self, name))
         checked_softcap(self.softcap)
@@ -91,24 +87,22 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
             raise ValueError("inputs_kv must be None if inputs_k or inputs_v is given.")
         sources = layer.sources(inputs_q, inputs_k if inputs_kv is None else inputs_kv, inputs_v)
-        operands = self._project(inputs_q, *sources)
+        query, key, value = self._project(inputs_q, *sources)
 
-        options = layer.options_of(self) | self._dropout(deterministic, dropout_rng)
-        options |= {"bias": bias, "score_fn": _inside(self.score_fn)}
-        linen_parameters.make(self, options["score_fn"], operands[0].dtype)
+        options = {name: _inside(option) for name, option in layer.options_of(self).items()}
+        options |= self._dropout(deterministic, dropout_rng) | {"bias": bias}
+        closures.make_linen_parameters(self, options["score_fn"], query.dtype)
         if self.sinks:
             options["sinks"] = self.param(
                 "sinks", self.sinks_init, (self.num_heads,), self.param_dtype
             )
-        stored = self._cache(operands[1]) if self.decode else None
         out, cache, weights = layer.attend(
-            operands,
-            layer.joined(_inside(self.mask), mask, decode=self.decode),
+            (query, key, value),
+            layer.joined(options.pop("mask"), mask, decode=self.decode),
             options,
             is_cross=sources[0] is not inputs_q and not self.self_attention,
-            cache=stored,
+            cache=self._cache(key) if self.decode else None,
             valid=valid,
-            rotary=_inside(self.rotary),
             input_positions=input_positions,
             with_weights=sow_weights,
         )
@@ -127,9 +121,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )(out)
 
     @nn.nowrap
-    def _project(
-        self, inputs_q: Array, inputs_k: Array, inputs_v: Array
-    ) -> tuple[Array, Array, Array]:
+    def _project(self, inputs_q: Array, inputs_k: Array, inputs_v: Array) -> list[Array]:
         features = self.qkv_features or inputs_q.shape[-1]
         kv_heads = self.num_heads if self.num_kv_heads is None else self.num_kv_heads
         if features % self.num_heads or kv_heads < 1 or self.num_heads % kv_heads:
@@ -155,8 +147,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
                 nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
             )
             query, key = norm(name="query_ln")(query), norm(name="key_ln")(key)
-        query, key, value = promote_dtype(query, key, value, dtype=self.dtype)
-        return query, key, value
+        return promote_dtype(query, key, value, dtype=self.dtype)
 
     @nn.nowrap
     def _dense(self, **own: Any) -> nn.DenseGeneral:

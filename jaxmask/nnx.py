@@ -9,17 +9,15 @@ from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jaxmask._backends.choice import Implementation
-from jaxmask._cache import KVCache
-from jaxmask._flax import closures, layer, storage
-from jaxmask._masks.arguments import Values
-from jaxmask._masks.base import Mask
-from jaxmask._masks.positional import causal
-from jaxmask._scores.options import checked_softcap, switch
+from jaxmask._src.backends.registry import Implementation
+from jaxmask._src.cache.kv_cache import KVCache
+from jaxmask._src.cache.storage import fixed_dtype, of_any_dtype
+from jaxmask._src.flax import closures, layer, serialization  # noqa: F401
+from jaxmask._src.masks.arguments import Values
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.scores.options import checked_softcap, switch
 
 __all__ = ["MultiHeadAttention"]
-
-storage.register()
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -39,7 +37,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             array than `inputs_q`, as `valid`, `input_positions` and decoding need.
         scale: See `jaxmask.attention`, as for the next four.
         softcap: A cap on the scores.
-        score_fn: A change to each score.
+        score_fn: Modifies each score.
         reproducible: Whether gradients must be bitwise equal from run to run.
         implementation: The backend.
         **kwargs: As in Flax: `num_kv_heads`, `dtype`, `dropout_rate`, `rngs` and so on.
@@ -66,9 +64,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        layer.require_default(
-            "attention_fn", self.attention_fn, nnx.dot_product_attention, layer.OWN
-        )
+        layer.refuse(layer.OWN, nnx.dot_product_attention, attention_fn=self.attention_fn)
         layer.check_rotary(rotary)
         self.mask = mask
         self.rotary, self.score_fn = rotary, score_fn
@@ -130,19 +126,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
 
-        own = {name: getattr(self, name) for name in ("mask", "rotary", "sinks")}
-        options = closures.all_opened(layer.options_of(self) | own | {"bias": bias})
-        bound, rotary = options.pop("mask"), options.pop("rotary")
-        options |= self._dropout(deterministic, rngs)
-        top_left = causal(align="top_left") if is_causal else None
+        options = closures.all_opened(layer.options_of(self) | {"sinks": self.sinks, "bias": bias})
         out, cache, weights = layer.attend(
             self.qkv_promote_dtype((query, key, value), dtype=self.dtype),
-            layer.joined(bound, mask, top_left, decode=decode),
-            options,
+            layer.joined(options.pop("mask"), mask, is_causal=is_causal, decode=decode),
+            options | self._dropout(deterministic, rngs),
             is_cross=inputs_k is not inputs_q and not self.self_attention,
             cache=self.cache.get_value() if decode and self.cache is not None else None,
             valid=valid,
-            rotary=rotary,
             input_positions=input_positions,
             with_weights=sow_weights,
         )
@@ -168,7 +159,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         sizes = tuple(input_shape[:-2]), input_shape[-2], self.num_kv_heads, self.head_dim
         cache = KVCache.empty(*sizes, own if dtype is None else dtype, ring)
         if dtype is None and self.dtype is None and cache.key.dtype.itemsize < 4:
-            cache = cache._of_any_dtype()  # The keys' dtype depends on the inputs' too.
+            cache = of_any_dtype(cache)  # The keys' dtype depends on the inputs' too.
         self.cache = nnx.Cache(cache)
 
     def set_view(
@@ -194,7 +185,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.cache is None:
             self.init_cache((*shape, self.in_features))
         elif (*(held := self.cache.get_value()).lengths.shape, held.capacity) != shape:
-            self.init_cache((*shape, self.in_features), held._fixed_dtype, ring=held.ring)
+            self.init_cache((*shape, self.in_features), fixed_dtype(held), ring=held.ring)
 
     def _dropout(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 import jaxmask as jm
-from tests import public_names
+from tests.support.compiling import users_environment
+from tests.tools import public_names
 
 
 def python(*arguments):
-    root = Path(__file__).parents[1]
-    done = subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
+    where = {"cwd": Path(__file__).parents[1], "env": users_environment()}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **where)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -35,7 +36,7 @@ report()
 
 def test_the_public_names_and_signatures_are_the_promised_ones():
     promised = public_names.PINNED.read_text().splitlines()
-    assert public_names.current() == promised, "If meant, run `python -m tests.public_names`."
+    assert public_names.current() == promised, "If meant, run `python -m tests.tools.public_names`."
 
 
 def test_nothing_else_is_public():

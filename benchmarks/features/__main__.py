@@ -8,61 +8,46 @@ flex          the recipes and ALiBi beside FlexAttention, if torch is installed
 
 import argparse
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from benchmarks import jobs
+from benchmarks import command, jobs
 from benchmarks.cases import Case
-from benchmarks.features import flex, plan, report, reproducible, scores
-from benchmarks.features.trial import Row
-from configs.reader import ConfigError, require
+from benchmarks.features import flex, plan, reproducible, scores
+from benchmarks.report import Sections
+from configs import checking, require
 
 _SECTIONS = {"plan": plan, "scores": scores, "reproducible": reproducible, "flex": flex}
 
 
+@command.stopwatch()
 def main(argv: Sequence[str] | None = None) -> int:
-    start = time.perf_counter()
     jobs.share_the_device()
     parser = _parser()
     args = parser.parse_args(argv)
-    rows: dict[str, list[Row]] = {name: [] for name in args.sections or _SECTIONS}
-    failures: dict[str, str] = {}
-    try:
+    with command.usage_errors(parser):
         case = _checked_case(args)
-        if args.json:  # A bad path should fail now, not after compiling.
-            args.json.write_text(report.to_json(case, rows, failures))
-    except (ConfigError, OSError) as error:
-        parser.error(str(error))
+        report = Sections(case, args.sections or _SECTIONS)
+        command.save(args.json, report.to_json())
 
-    print(report.header(case), flush=True)
-    for name, outcome in _outcomes(case, list(rows), args):
-        section = name.partition(":")[0]
-        if isinstance(outcome, jobs.JobFailed):
-            failures[name] = str(outcome)
-            print(f"{name} failed: {outcome}", flush=True)
-        else:
-            rows[section].append(outcome)
-            print(report.lines(section, outcome), flush=True)
-        if args.json:  # After every row, so that a run which is cut short leaves its results.
-            args.json.write_text(report.to_json(case, rows, failures))
-    if "flex" in rows:
-        print(report.flex_summary(rows["flex"]), flush=True)
-    print(f"Took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
-    is_sound = all(row.is_sound() for section in rows.values() for row in section)
-    return 0 if is_sound and not failures else 1
-
-
-def _outcomes(
-    case: Case, sections: Sequence[str], args: argparse.Namespace
-) -> Iterator[tuple[str, Any]]:
+    print(report.header(), flush=True)
     work = {
         f"{section}: {name}": job
-        for section in sections
+        for section in report.rows
         for name, job in _SECTIONS[section].jobs(case).items()
     }
-    return jobs.run(work, args)
+    for name, outcome in jobs.run(work, args):
+        section = name.partition(":")[0]
+        if isinstance(outcome, jobs.JobFailed):
+            report.failures[name] = str(outcome)
+            print(f"{name} failed: {outcome}", flush=True)
+        else:
+            report.rows[section].append(outcome)
+            print(report.lines(section, outcome), flush=True)
+        command.save(args.json, report.to_json())
+    if "flex" in report.rows:
+        print(report.flex_summary(), flush=True)
+    is_sound = all(row.is_sound() for rows in report.rows.values() for row in rows)
+    return 0 if is_sound and not report.failures else 1
 
 
 def _checked_case(args: argparse.Namespace) -> Case:
@@ -70,7 +55,9 @@ def _checked_case(args: argparse.Namespace) -> Case:
         require(name in _SECTIONS, f"there is no section {name}. There are {', '.join(_SECTIONS)}.")
     is_valid = args.tokens >= 64 and args.tokens.bit_count() == 1
     require(is_valid, f"--tokens must be a power of two of at least 64, got {args.tokens}.")
-    return Case("causal", 1, args.tokens, args.heads, args.heads, dim=128)
+    require(args.heads > 0, f"--heads must be positive, got {args.heads}.")
+    with checking(Case):
+        return Case("causal", 1, tokens=args.tokens, heads=args.heads, kv_heads=args.heads, dim=128)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="run only these")
     parser.add_argument("--tokens", type=int, default=16384, help="default: %(default)s")
     parser.add_argument("--heads", type=int, default=16, help="default: %(default)s")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    command.add_json(parser)
     jobs.add_flags(parser)
     return parser
 

@@ -12,9 +12,11 @@ from jaxtyping import Array, Bool
 
 import jaxmask as jm
 from benchmarks.cases import Case
-from benchmarks.features.trial import AttentionTrial, Row, Runner, Trial
+from benchmarks.checker import Checker, Result, start_oracle
+from benchmarks.contender import Calls, Entry
 from benchmarks.jobs import Job
-from benchmarks.programs import start
+from benchmarks.measure import Outcome, measure
+from benchmarks.programs import attempt, entry_with_mask, start
 
 _FORMS: dict[str, Callable[[Any], jm.Mask]] = {
     "built-in": lambda _: jm.causal(),
@@ -30,37 +32,46 @@ def jobs(case: Case) -> dict[str, Job]:
     }
 
 
-def _planned_ahead(case: Case) -> list[Callable[[], Row]]:
+def _planned_ahead(case: Case) -> list[Callable[[], Outcome]]:
     array = _causal_array(case)
     with ThreadPoolExecutor() as pool:
-        planning = Trial("causal, making the plan, which serves every head dim", case)
-        for name, to_mask in _FORMS.items():
-            planning.enter(name, _planner, pool, case, to_mask, array)
-        attention = AttentionTrial("causal, with the plan made ahead", case, pool)
-        for name, planner in planning.runners.items():
-            attention.enter_ours(name, planner.call)
-    attention.check()
-    for name in planning.runners:  # A plan is right if attention with it is.
-        judged = attention.row.results[name]
-        planning.row.results[name] = dataclasses.replace(judged, milliseconds={})
-    return [attention.time, planning.time]
+        planners = {
+            name: attempt(_planner, pool, case, to_mask, array) for name, to_mask in _FORMS.items()
+        }
+        checker = start_oracle(pool, case)
+        entries = {
+            name: attempt(entry_with_mask, pool, case, planner.calls(())["plan"])
+            for name, planner in planners.items()
+            if isinstance(planner, Entry)
+        }
+    ahead = dataclasses.replace(case, name="causal, with the plan made ahead")
+    making = dataclasses.replace(case, name="causal, making the plan, which serves every head dim")
+    attention = functools.cache(lambda: measure(ahead, entries, checker()))
+
+    def check_plan(name: str, entry: Entry, calls: Calls) -> Result:
+        """A plan is right if attention with it is."""
+        return dataclasses.replace(attention().results[name], milliseconds={}, notes=())
+
+    return [attention, lambda: measure(making, planners, Checker((), check_plan))]
 
 
-def _planned_in_the_call(case: Case) -> list[Callable[[], Row]]:
+def _planned_in_the_call(sizes: Case) -> list[Callable[[], Outcome]]:
+    case = dataclasses.replace(sizes, name="causal, planned inside the call")
     array = _causal_array(case)
     with ThreadPoolExecutor() as pool:
-        trial = AttentionTrial("causal, planned inside the call", case, pool)
-        for name, to_mask in _FORMS.items():
-            trial.enter_ours(name, lambda: array, to_mask)
-    trial.check()
-    return [trial.time]
+        checker = start_oracle(pool, case)
+        entries = {
+            name: attempt(entry_with_mask, pool, case, lambda: array, to_mask)
+            for name, to_mask in _FORMS.items()
+        }
+    return [lambda: measure(case, entries, checker())]
 
 
 def _planner(
     pool: Executor, case: Case, to_mask: Callable[[Any], jm.Mask], array: Bool[Array, "T T"]
-) -> Runner:
+) -> Entry:
     program = start(pool, lambda array: to_mask(array).plan(case.tokens, case.tokens), array)
-    return Runner(lambda: program.result()(array), lambda plan: {})
+    return Entry(lambda _: {"plan": lambda: program.result()(array)})
 
 
 def _causal_array(case: Case) -> Bool[Array, "T T"]:

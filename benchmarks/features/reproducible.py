@@ -1,5 +1,6 @@
 """Whether `reproducible=True` gives the same bits at every run, and what it costs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,17 +9,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from benchmarks import ours
 from benchmarks.cases import Case
-from benchmarks.features import positional
-from benchmarks.features.trial import AttentionTrial, Row
+from benchmarks.checker import Checker, Result, start_oracle
+from benchmarks.contender import Calls, Entry
 from benchmarks.jobs import Job
-from benchmarks.measure import Result
+from benchmarks.measure import Outcome, measure
+from benchmarks.programs import attempt, entry_with_mask
+from benchmarks.variants import causal_and_window
 
 _RUNS = 30
 
 
 def jobs(case: Case) -> dict[str, Job]:
-    return {c.name: functools.partial(_prepare, c) for c in positional.causal_and_window(case)}
+    return {c.name: functools.partial(_prepare, c) for c in causal_and_window(case)}
 
 
 def equal_runs(call: Callable[[], tuple[Array, ...]]) -> int:
@@ -27,19 +31,28 @@ def equal_runs(call: Callable[[], tuple[Array, ...]]) -> int:
     return 1 + sum(bool(_same_bits(first, call())) for _ in range(_RUNS - 1))
 
 
-def _prepare(case: Case) -> list[Callable[[], Row]]:
-    plan = functools.partial(positional.mask(case).plan, case.tokens, case.tokens)
+def _prepare(case: Case) -> list[Callable[[], Outcome]]:
+    plan = functools.partial(ours.mask(case, {}).plan, case.tokens, case.tokens)
     with ThreadPoolExecutor() as pool:
-        trial = AttentionTrial(case.name, case, pool)
-        trial.enter_ours("default", plan)
-        trial.enter_ours("reproducible", plan, reproducible=True)
-    trial.check()
-    for name, call in trial.right_calls().items():
-        equal = equal_runs(call)
-        trial.row.notes[name].append(f"{equal} of {_RUNS} runs bitwise equal")
+        checker = start_oracle(pool, case)
+        entries = {
+            "default": attempt(entry_with_mask, pool, case, plan),
+            "reproducible": attempt(entry_with_mask, pool, case, plan, reproducible=True),
+        }
+    return [lambda: measure(case, entries, _comparing_runs(checker()))]
+
+
+def _comparing_runs(checker: Checker) -> Checker:
+    def check(name: str, entry: Entry, calls: Calls) -> Result:
+        result = checker.check(name, entry, calls)
+        if result.status != "ok":
+            return result
+        equal = equal_runs(calls["forward_backward"])
         if name == "reproducible" and equal < _RUNS:
-            trial.row.results[name] = Result("wrong", "its runs differ")
-    return [trial.time]
+            result = Result("wrong", "its runs differ")
+        return dataclasses.replace(result, notes=(f"{equal} of {_RUNS} runs bitwise equal",))
+
+    return checker._replace(check=check)
 
 
 @jax.jit

@@ -12,13 +12,17 @@ from jaxtyping import Array, Bool, Float, Float32
 import jaxmask as jm
 from benchmarks import ours
 from benchmarks.cases import Case
-from benchmarks.features import positional
-from benchmarks.features.trial import Row, Runner, Trial
+from benchmarks.checker import Checker, Result, judge
+from benchmarks.contender import Calls, Entry
 from benchmarks.jobs import Job
-from benchmarks.programs import UNTUNED, start
+from benchmarks.measure import Outcome, measure
+from benchmarks.programs import UNTUNED, attempt, start
+from benchmarks.variants import causal_and_window
 
 Operand = Float[Array, "batch T heads dim"]
 Scores = Float32[Array, "batch heads T T"]
+
+_PEERS = "xla", "write"
 
 
 def jobs(case: Case) -> dict[str, Job]:
@@ -38,11 +42,11 @@ def error(case: Case, got: Scores, query: Operand, key: Operand) -> Float32[Arra
     return jnp.where(is_masked, jnp.sqrt(wrong / size), jnp.inf)
 
 
-def _prepare(half: Case) -> list[Callable[[], Row]]:
+def _prepare(half: Case) -> list[Callable[[], Outcome]]:
     query, key = jax.jit(half.random_operands)(jax.random.key(0))[:2]
     unfinished: list[Scores] = []
 
-    def runner(pool: Executor, case: Case, function: Callable[..., Scores]) -> Runner:
+    def entry(pool: Executor, case: Case, function: Callable[..., Scores]) -> Entry:
         program = start(pool, functools.partial(function, case), query, key)
 
         def call() -> Scores:
@@ -52,29 +56,29 @@ def _prepare(half: Case) -> list[Callable[[], Row]]:
                 unfinished.pop(0).block_until_ready()
             return unfinished[0]
 
-        def errors(got: Scores) -> dict[str, float]:
-            return {} if function is _write else {"scores": float(_error(case, got, query, key))}
+        return Entry(lambda _: {"scores": call})
 
-        return Runner(call, errors)
+    def check(case: Case, name: str, _: Entry, calls: Calls) -> Result:
+        got = jax.block_until_ready(calls["scores"]())
+        errors = {} if name == "write" else {"scores": float(_error(case, got, query, key))}
+        return judge(errors, case)
 
-    trials = []
+    functions, measurements = {ours.NAME: _ours, "xla": _xla, "write": _write}, []
     # Autotuning allocates outputs, so these programs compile one at a time.
     with ThreadPoolExecutor(1) as queue:
-        for case in positional.causal_and_window(half):
-            trial = Trial(f"{case.name}, {case.tokens:,} tokens", case, peers=("xla", "write"))
-            for name, function in {ours.NAME: _ours, "xla": _xla, "write": _write}.items():
-                trial.enter(name, runner, queue, case, function)
-            trials.append(trial)
-    for trial in trials:
-        trial.check()
-    return [trial.time for trial in trials]
+        for case in causal_and_window(half):
+            shown = dataclasses.replace(case, name=f"{case.name}, {case.tokens:,} tokens")
+            entries = {name: attempt(entry, queue, case, f) for name, f in functions.items()}
+            checker = Checker((), functools.partial(check, case))
+            measurements.append(functools.partial(measure, shown, entries, checker, _PEERS))
+    return measurements
 
 
 _error = jax.jit(error, static_argnums=0, compiler_options=UNTUNED)
 
 
 def _ours(case: Case, query: Operand, key: Operand) -> Scores:
-    return jm.masked_scores(query, key, positional.mask(case))
+    return jm.masked_scores(query, key, ours.mask(case, {}))
 
 
 def _xla(case: Case, query: Operand, key: Operand) -> Scores:

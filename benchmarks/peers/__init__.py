@@ -5,8 +5,8 @@ serve, and imports what may not be installed inside itself.
 """
 
 import functools
+import importlib
 import os
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -16,17 +16,16 @@ from benchmarks.contender import CannotRun, Entrant, Entry
 from benchmarks.peers import flash_attention, jax_nn, tokamax_mosaic
 
 
-def import_flex_attention() -> ModuleType:
+def _in_torch(module: str, case: Case) -> Entry:
     # Otherwise every job starts a compiler process for each core, and each of those imports torch.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    from benchmarks.peers import flex_attention
+    from benchmarks.peers import in_torch
 
-    flex_attention.require_gpu()
-    return flex_attention
+    in_torch.require_gpu()
+    return importlib.import_module(f"{__name__}.{module}").entry(case, "cuda")
 
 
-def _flex(case: Case) -> Entry:
-    return import_flex_attention().entry(case, "cuda")
+flex = functools.partial(_in_torch, "flex_attention")
 
 
 def _on_nvidia(entrant: Entrant) -> Entrant:
@@ -43,6 +42,8 @@ PEERS: dict[str, Entrant] = {
     "cudnn": _on_nvidia(jax_nn.cudnn),
     "fa3": _on_nvidia(flash_attention.contenders),
     "tokamax": _on_nvidia(tokamax_mosaic.contenders),
-    "flex": _on_nvidia(_flex),
+    "fa2": _on_nvidia(functools.partial(_in_torch, "flash_attention_2")),
+    "sdpa": _on_nvidia(functools.partial(_in_torch, "sdpa")),
+    "flex": _on_nvidia(flex),
     "xla": jax_nn.xla,  # Last, because its autotuning may take all the memory that is left.
 }

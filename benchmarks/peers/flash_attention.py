@@ -8,7 +8,7 @@ from jaxtyping import Array, Int32
 
 from benchmarks.cases import Case
 from benchmarks.contender import CannotRun, Contender
-from benchmarks.peers.common import require_16_bits
+from benchmarks.peers.common import require_16_bits, require_no
 
 # The wheel leaves it to the caller to split a long cache among blocks, and suggests these.
 _SPLITS = (1, 4, 8, 16)
@@ -20,6 +20,8 @@ def contenders(case: Case) -> Contender | dict[str, Contender]:
     require_16_bits(case)
     if case.dim != 128 or case.softcap:
         raise CannotRun("the wheel is built for head dim 128 only, and without softcap")
+    require_no(case, "bias", "table", "dropout")
+    require_no(case, "keys", why="not tried with")
     if case.first or case.prefix:
         raise CannotRun("has no such mask")
     if case.decode:

@@ -1,23 +1,18 @@
 """PyTorch's FlexAttention, compiled, with its block mask made ahead. Importing this needs torch."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import torch
-from jaxtyping import Array, Float
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from benchmarks.cases import Case
-from benchmarks.contender import Calls, CannotRun, Entry
+from benchmarks.contender import Entry
+from benchmarks.peers import in_torch
+from benchmarks.peers.common import require_no
+from benchmarks.variants import Variant
 
-VERSION = f"torch {torch.__version__}"
-
-Operand = Float[Tensor, "batch heads T dim"]
-Attention = Callable[[Operand, Operand, Operand], Operand]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -27,50 +22,32 @@ _QUERIES_PER_STRIP = 1024  # A multiple of a block's 128.
 torch._dynamo.config.recompile_limit = 256
 
 
-@dataclass
-class Results:
-    """The output, then any gradients. Iterating gives them as JAX arrays in JAX's layout."""
-
-    tensors: tuple[Operand, ...]
-
-    def block_until_ready(self) -> None:
-        """What `jax.block_until_ready`, and so the timer, calls."""
-        if self.tensors[0].is_cuda:
-            torch.cuda.synchronize()
-
-    def __iter__(self) -> Iterator[Float[Array, "batch T heads dim"]]:
-        copies = Results(tuple(_transposed_copy(x.detach()) for x in self.tensors))
-        copies.block_until_ready()
-        return map(jnp.from_dlpack, copies.tensors)
-
-
-def require_gpu() -> None:
-    if not torch.cuda.is_available():
-        raise CannotRun("has a backward pass only on a GPU")
-
-
 def entry(case: Case, device: str) -> Entry:
+    require_no(case, "dropout")
     attend = attention(case, device)
-    makers = {"forward": _forward, "forward_backward": forward_backward}
 
-    def calls(operands: tuple[Array, ...]) -> Calls:
-        tensors = to_torch(operands)
-        calls = {which: makers[which](attend, tensors) for which in case.passes}
-        return {"forward": _as_graph(calls["forward"])} if case.decode else calls
+    def with_learned(query: Tensor, key: Tensor, value: Tensor, learned: Tensor) -> Tensor:
+        def add(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return score + case.added(learned, head, i, j)
 
-    # torch compiles at the first call. Its memory then goes back to the other processes.
-    dtype = getattr(torch, case.dtype)
-    zeros = [
-        _transposed_copy(torch.zeros(x.shape, dtype=dtype, device=device)) for x in case.operands()
-    ]
-    for which in case.passes:
-        makers[which](attend, zeros)().block_until_ready()
-    del zeros
-    torch.cuda.empty_cache()
-    return Entry(calls)
+        return attend(query, key, value, score_mod=add)
+
+    if case.learned():
+        require_no(case, "softcap", why="not tried with a bias or a table, and")
+    return in_torch.entry(case, with_learned if case.learned() else attend, device)
 
 
-def attention(case: Case, device: str) -> Attention:
+def attention(case: Case, device: str) -> Callable[..., Tensor]:
+    mask_mod, score_mod = (_variant_mods if isinstance(case, Variant) else _mods)(case, device)
+    return functools.partial(
+        torch.compile(flex_attention, dynamic=False, fullgraph=True),
+        score_mod=score_mod,
+        block_mask=mask_mod and block_mask(case, mask_mod, device),
+        enable_gqa=case.heads != case.kv_heads,
+    )
+
+
+def _mods(case: Case, device: str) -> tuple[MaskMod | None, ScoreMod | None]:
     ids, lengths = (
         torch.as_tensor(x, device=device) for x in (case.document_ids(), case.row_lengths())
     )
@@ -83,18 +60,21 @@ def attention(case: Case, device: str) -> Attention:
         return softcap * torch.tanh(score / softcap)
 
     is_masked = case.causal or case.docs or case.lengths
-    return compiled(case, mask_mod if is_masked else None, capped if softcap else None, device)
+    return mask_mod if is_masked else None, capped if softcap else None
 
 
-def compiled(
-    case: Case, mask_mod: MaskMod | None, score_mod: ScoreMod | None, device: str
-) -> Attention:
-    return functools.partial(
-        torch.compile(flex_attention, dynamic=False, fullgraph=True),
-        score_mod=score_mod,
-        block_mask=mask_mod and block_mask(case, mask_mod, device),
-        enable_gqa=case.heads != case.kv_heads,
-    )
+def _variant_mods(case: Variant, device: str) -> tuple[MaskMod, ScoreMod | None]:
+    rule, heads = case.rule, case.heads
+    lookup = None if case.lookup is None else torch.as_tensor(case.lookup, device=device)
+
+    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return rule(query, key, lookup)
+
+    def alibi(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        # Under a causal mask the distance needs no abs.
+        return score + (key - query) * torch.exp2((head + 1) * (-8.0 / heads))
+
+    return mask_mod, alibi if case.alibi else None
 
 
 def block_mask(case: Case, mask_mod: MaskMod, device: str) -> BlockMask:
@@ -116,45 +96,3 @@ def block_mask(case: Case, mask_mod: MaskMod, device: str) -> BlockMask:
     }
     lengths = case.queries, case.tokens
     return BlockMask.from_kv_blocks(**tables, mask_mod=mask_mod, seq_lengths=lengths)
-
-
-def to_torch(operands: Sequence[Float[Array, "batch T heads dim"]]) -> list[Operand]:
-    shared = [torch.from_dlpack(x) for x in jax.block_until_ready(operands)]
-    copies = Results(tuple(_transposed_copy(x) for x in shared))
-    copies.block_until_ready()  # JAX does not know that torch still reads its memory.
-    return list(copies.tensors)
-
-
-def forward_backward(attend: Attention, tensors: Sequence[Operand]) -> Callable[[], Results]:
-    qkv, cotangent = [x.detach().requires_grad_() for x in tensors[:3]], tensors[3]
-
-    def call() -> Results:
-        out = attend(*qkv)
-        return Results((out, *torch.autograd.grad(out, qkv, cotangent)))
-
-    return call
-
-
-def _forward(attend: Attention, tensors: Sequence[Operand]) -> Callable[[], Results]:
-    return torch.no_grad()(lambda: Results((attend(*tensors[:3]),)))
-
-
-def _as_graph(call: Callable[[], Results]) -> Callable[[], Results]:
-    """As a CUDA graph, because torch's dispatch can take as long as a decoding kernel."""
-    call().block_until_ready()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # JAX has threads too.
-        results = call()
-
-    # The graph holds only addresses, so the default keeps the operands alive.
-    def replay(owner: object = call) -> Results:
-        graph.replay()
-        return results
-
-    return replay
-
-
-def _transposed_copy(x: Tensor) -> Tensor:
-    """Swaps tokens and heads. Unlike `contiguous`, it gives an axis of one its usual stride."""
-    swapped = x.transpose(1, 2)
-    return x.new_empty(swapped.shape).copy_(swapped)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from benchmarks.cases import Case
 from benchmarks.contender import Contender
-from benchmarks.peers.common import dense_mask, require_16_bits
+from benchmarks.peers.common import dense_mask, require_16_bits, require_no
 
 
 def contenders(case: Case) -> dict[str, Contender]:
@@ -18,6 +18,7 @@ def contenders(case: Case) -> dict[str, Contender]:
     from tokamax._src.ops.attention.pallas_mosaic_gpu import PallasMosaicGpuFlashAttention
 
     require_16_bits(case)
+    require_no(case, "bias", "table", "dropout", "keys", why="not tried with")
     # It would warn, at length, of each shape for which it ships no tuning and uses its heuristics.
     logging.getLogger("absl").setLevel(logging.ERROR)
     attention = functools.partial(PallasMosaicGpuFlashAttention(), logits_soft_cap=case.softcap)

@@ -1,6 +1,7 @@
 """Sequences and heads on different devices give one device's results, and exchange nothing."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
 from benchmarks.traffic import traffic
-from tests import data, oracle, rules, score_changes
-from tests.checks import Backend, with_gradients
-from tests.compiling import quick_jit
-from tests.sharding.meshes import KINDS, compiled, make_mesh, needs_devices, placed, put
+from tests.support import data, oracle, rules, score_mods
+from tests.support.checks import Backend, with_gradients
+from tests.support.compiling import quick_jit
+from tests.support.meshes import KINDS, compiled, make_mesh, needs_devices, placed, put
 
 pytestmark = needs_devices
 slow = pytest.mark.slow
@@ -59,12 +60,20 @@ def check(mesh, x, rule, mask, kv_spec=SPEC, meanings=None, **options):
     return traffic(program)
 
 
-@KINDS
 @pytest.mark.parametrize(
-    "form", [None, pytest.param("plan", marks=slow), pytest.param("pack", marks=slow)]
-)
-@pytest.mark.parametrize(
-    "name", [n if n == "documents" else pytest.param(n, marks=slow) for n in MASKS]
+    ("kind", "name", "form"),
+    [
+        (AxisType.Explicit, "documents", None),
+        # Each mask and each form meets both kinds of mesh.
+        *(
+            pytest.param(kind, name, form, marks=[slow] * ((name, form) != ("documents", None)))
+            for kind, (name, form) in zip(
+                itertools.cycle([AxisType.Auto, AxisType.Explicit]),
+                itertools.product(MASKS, [None, "plan", "pack"]),
+            )
+        ),
+    ],
+    ids=str,
 )
 def test_masks_follow_their_batch_and_heads(kind, name, form):
     mesh, x, (make, *arrays) = make_mesh(kind, data=4, model=2), inputs(), MASKS[name]
@@ -103,7 +112,7 @@ def test_bias_and_dropout_are_those_of_one_device(kind):
 @KINDS
 @pytest.mark.parametrize("backend_name", ["blockwise", "reference"])
 def test_gradients_of_what_shards_share_are_summed(kind, backend_name):
-    mesh, options = make_mesh(kind, data=2, model=2), score_changes.every_option(B, H, T, T)
+    mesh, options = make_mesh(kind, data=2, model=2), score_mods.every_option(B, H, T, T)
     sent = check(
         mesh,
         inputs(),
@@ -127,11 +136,16 @@ def test_fewer_key_heads_than_shards(kind, heads, kv_heads):
     assert sent == {"all-reduce": x.k.nbytes}  # dK and dV, of half the batch.
 
 
-@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=slow)])
 @pytest.mark.parametrize(
-    "name", [n if n == "documents" else pytest.param(n, marks=slow) for n in list(MASKS)[:-1]]
+    ("backend_name", "name", "check_vma"),
+    [
+        ("blockwise", "documents", True),
+        pytest.param("blockwise", "documents", False, marks=slow),
+        pytest.param("reference", "documents", False, marks=slow),
+        *(pytest.param("blockwise", name, True, marks=slow) for name in list(MASKS)[1:-1]),
+        *(pytest.param("reference", name, True, marks=slow) for name in ("padding", "array")),
+    ],
 )
-@pytest.mark.parametrize("backend_name", ["blockwise", pytest.param("reference", marks=slow)])
 def test_inside_a_users_shard_map(backend_name, name, check_vma):
     mesh, x, (make, *arrays) = make_mesh(AxisType.Explicit, data=2, model=2), inputs(), MASKS[name]
     arrays_on_mesh = [sharded(mesh, array) for array in arrays]

@@ -9,11 +9,11 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
-from jaxmask._sharding import meshes
-from jaxmask._sharding.split import Split
-from tests import data, rules, score_changes
-from tests.checks import not_interpreted, with_gradients
-from tests.sharding.meshes import KINDS, compiled, make_mesh, needs_devices, placed
+from jaxmask._src.sharding import meshes
+from jaxmask._src.sharding.split import Split
+from tests.support import data, rules, score_mods
+from tests.support.checks import not_interpreted, tiled_only, with_gradients
+from tests.support.meshes import KINDS, compiled, make_mesh, needs_devices, placed
 
 T, SPEC = 600, ("data", "tokens", "model")
 RULE = rules.causal() & rules.segments(data.documents(100, 330, 170))
@@ -66,7 +66,7 @@ def ring_of_four(monkeypatch):
             passes, functools.partial(as_four_devices, meshes.vmap_as_batch(passes))
         )
 
-    monkeypatch.setattr("jaxmask._call.distribute", distribute)
+    monkeypatch.setattr("jaxmask._src.api.call.distribute", distribute)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -77,12 +77,20 @@ def ring_of_four(monkeypatch):
     [
         (RULE, {}),
         (rules.window(200, 30) & rules.padding(data.holes(T)), {"sinks": data.normal(2)}),
-        (rules.from_array(data.patches(T, T, size=90)), score_changes.every_option(1, 2, T, T)),
+        (rules.from_array(data.patches(T, T, size=90)), score_mods.every_option(1, 2, T, T)),
     ],
     ids=["documents", "window", "every_option"],
 )
+@tiled_only
 def test_the_steps_of_a_ring_of_four(backend, ring_of_four, rule, options):
     backend.check(rule, backend.inputs(T, heads=2, d_lse=True), **options)
+
+
+@tiled_only
+def test_a_gradient_on_lse_in_16_bits_in_a_ring_of_four(backend, ring_of_four):
+    """Each block's dQ then holds a large multiple of the anchor, which only their sum loses."""
+    x = data.inputs(jnp.bfloat16, T, heads=2, d_lse=True)
+    backend.check(rules.window(200, 30) & rules.padding(data.holes(T)), x, sinks=data.normal(2))
 
 
 @pytest.mark.parametrize("d_lse", [False, True])
@@ -107,5 +115,5 @@ def test_eight_devices_lower_for_cuda(own_shard_map):
     with jax.set_mesh(mesh):
         traced = jax.jit(functools.partial(with_gradients, attend, **learned)).trace(x)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    for part in ("jaxmask_forward", "jaxmask_key_gradients", "collective_permute"):
+    for part in ("jaxmask_forward", "jaxmask_backward_dkv", "collective_permute"):
         assert part in text

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
-from tests import index_values, pages
-from tests.sharding.meshes import make_mesh, needs_devices, put
+from tests.support import index_values, pages
+from tests.support.meshes import make_mesh, needs_devices, put
 
 pytestmark = [needs_devices, pytest.mark.slow]
 

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -12,11 +13,11 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
 from benchmarks.sharding import cost
-from configs.reader import read
+from configs import read
 from examples import loop, packing
 from examples.config import Config, MeshConfig
-from tests import data
-from tests.sharding.meshes import KINDS, make_mesh, needs_devices, put
+from tests.support import data
+from tests.support.meshes import KINDS, make_mesh, needs_devices, put
 
 pytestmark = [needs_devices, pytest.mark.slow]
 
@@ -30,7 +31,7 @@ def assert_same_on_a_mesh(kind, run, parameters, spec=("data", "tokens")):
     with jax.set_mesh(mesh):
         arguments = [put(mesh, array, *spec) for array in (X, IDS, VALID)]
         got = jax.jit(run)(jax.device_put(parameters, jax.NamedSharding(mesh, P())), *arguments)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), got, expected)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), rtol=1e-7, atol=2e-4)
 
 
 @KINDS
@@ -107,8 +108,7 @@ def test_a_step_of_a_cache_needs_no_communication(kind):
         assert not re.findall("all-(?:reduce|gather|to)", step.lower(cache, x).compile().as_text())
 
 
-@pytest.mark.parametrize("mesh", [MeshConfig(2, 2, 2, balance=True), MeshConfig(1, 2, 4)])
-def test_the_example_takes_its_mesh_from_its_config(mesh):
+def test_the_example_takes_its_mesh_from_its_config():
     config = read(Config, Path(__file__).parents[2] / "configs/train-sharded.toml")
     config = dataclasses.replace(config, training=dataclasses.replace(config.training, steps=3))
     texts = [data.integers(256, n, seed=n).astype(np.uint8).tobytes() for n in range(90, 900, 70)]
@@ -120,7 +120,9 @@ def test_the_example_takes_its_mesh_from_its_config(mesh):
         assert len(state[0][0].devices()) == mesh.rows * mesh.tokens * mesh.heads
         return loop.train(own, rows, state, "jaxmask").losses
 
-    np.testing.assert_allclose(losses(mesh), losses(MeshConfig()), atol=1e-4)
+    on_one_device = losses(MeshConfig())
+    for mesh in (MeshConfig(2, 2, 2, balance=True), MeshConfig(1, 2, 4)):
+        np.testing.assert_allclose(losses(mesh), on_one_device, atol=1e-4, err_msg=str(mesh))
 
 
 def test_memory_for_each_device_falls_with_their_number():

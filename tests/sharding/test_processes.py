@@ -40,5 +40,5 @@ def test_eight_simulated_devices(monkeypatch):
 def test_two_hosts():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    texts = outputs(*(start("tests.sharding.process", port, index) for index in range(2)))
+    texts = outputs(*(start("tests.support.process", port, index) for index in range(2)))
     assert [text.count("equal:") for text in texts] == [6, 6]

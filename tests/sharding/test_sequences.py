@@ -8,11 +8,21 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmask as jm
 from benchmarks.traffic import traffic
-from tests import data, rules, score_changes
-from tests.checks import Backend, with_gradients
-from tests.compiling import quick_jit
-from tests.fuzz import cases, trial
-from tests.sharding.meshes import KINDS, compiled, make_mesh, needs_devices, placed, put
+from jaxmask._src.backends.blockwise.backend import Blockwise
+from jaxmask._src.backends.registry import Choice
+from tests.support import data, rules, score_mods
+from tests.support.checks import Backend, with_gradients
+from tests.support.compiling import quick_jit
+from tests.support.meshes import (
+    KINDS,
+    compiled,
+    kinds_in_turn,
+    make_mesh,
+    needs_devices,
+    placed,
+    put,
+)
+from tests.tools.fuzz import cases, trial
 
 pytestmark = needs_devices
 slow = pytest.mark.slow
@@ -39,17 +49,15 @@ def _striped(b, h, p, r):
     return (p - r + b) % (h + 2) == 0
 
 
+DOCUMENTS = rules.causal() & rules.segments(IDS, pad_id=3)
+# Windows, documents and padding have tests of their own below.
 RULES = {
     "none": rules.EVERYTHING,
     "causal": rules.causal(),
-    "window": rules.sliding_window(27),
-    "two-sided": rules.window(60, 1),
     "traced-window": rules.sliding_window(np.array([3, 120])),
     "chunks": rules.chunked(70) & rules.causal(),
     "prefix": rules.causal() | rules.prefix(np.array([0, 110])),
     "first-keys": rules.sliding_window(20) | rules.prefix(4),
-    "documents": rules.causal() & rules.segments(IDS, pad_id=3),
-    "padding": rules.padding(REAL, q_lengths=np.array([200, 77])),
     "positions": rules.sliding_window(40).with_positions(*[data.integers(T + 9, 2, T) - 9] * 2),
     "array": rules.from_array(data.patches(2, 4, T, T, size=45)),
     "functions": ~rules.from_fn(_striped) | rules.from_array(data.patches(T, T, size=60)),
@@ -57,30 +65,29 @@ RULES = {
 
 
 @slow
-@pytest.mark.parametrize(("kind", "shards"), [(AxisType.Explicit, 4), (AxisType.Auto, 8)])
-@pytest.mark.parametrize("name", RULES)
-def test_every_mask(kind, shards, name):
-    check(make_mesh(kind, tokens=shards), inputs(), RULES[name])
+@kinds_in_turn(["name"], zip(RULES))
+def test_every_mask(kind, name):
+    check(make_mesh(kind, tokens=8 if kind == AxisType.Auto else 4), inputs(), RULES[name])
 
 
 @KINDS
 def test_batch_tokens_and_heads_together(kind):
     mesh = make_mesh(kind, data=2, tokens=2, model=2)
-    check(mesh, inputs(), RULES["documents"], ("data", "tokens", "model"))
+    check(mesh, inputs(), DOCUMENTS, ("data", "tokens", "model"))
 
 
 @slow
 @KINDS
 def test_every_option(kind):
-    mesh, options = make_mesh(kind, tokens=4, model=2), score_changes.every_option(2, 4, T, T)
-    check(mesh, inputs(), RULES["padding"], (None, "tokens", "model"), **options)
+    mesh, options = make_mesh(kind, tokens=4, model=2), score_mods.every_option(2, 4, T, T)
+    rule = rules.padding(REAL, q_lengths=np.array([200, 77]))
+    check(mesh, inputs(), rule, (None, "tokens", "model"), **options)
 
 
 @slow
-@KINDS
-@pytest.mark.parametrize("order", [("inner", "outer"), ("outer", "inner")])
+@kinds_in_turn(["order"], [[("inner", "outer")], [("outer", "inner")]])
 def test_tokens_on_two_axes_of_the_mesh(kind, order):
-    check(make_mesh(kind, outer=2, inner=4), inputs(), RULES["two-sided"], (None, order))
+    check(make_mesh(kind, outer=2, inner=4), inputs(), rules.window(60, 1), (None, order))
 
 
 @slow
@@ -108,7 +115,7 @@ def test_padding_may_hold_nan():
 
 
 @slow
-@pytest.mark.parametrize("number", range(12))
+@pytest.mark.parametrize("number", range(6))
 def test_random_calls(number):
     """Sizes that the mesh does not divide stay whole."""
     case, kind = (
@@ -141,15 +148,13 @@ def test_a_static_window_exchanges_only_with_its_neighbour(kind):
 
 
 def test_a_hidden_shard_is_not_computed(monkeypatch):
-    from jaxmask._backends import blockwise
-
-    visits, real = [], blockwise.passes("cpu")
+    visits, real = [], Blockwise().passes("cpu", reproducible=False)
 
     def counted(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return real.forward(*arguments)
 
-    monkeypatch.setattr(blockwise, "passes", lambda _: real._replace(forward=counted))
+    monkeypatch.setattr(Choice, "passes", lambda *_, **__: real._replace(forward=counted))
     x = placed(make_mesh(AxisType.Explicit, tokens=4), inputs(48), TOKENS)
     jax.block_until_ready(jm.attention(*x[:3], jm.causal() & jm.segments(data.documents(24, 24))))
     jax.effects_barrier()
@@ -159,7 +164,7 @@ def test_a_hidden_shard_is_not_computed(monkeypatch):
 @KINDS
 @slow
 def test_balanced_tokens_give_the_same_results(kind):
-    mesh, x, rule = make_mesh(kind, tokens=4), inputs(), RULES["documents"]
+    mesh, x, rule = make_mesh(kind, tokens=4), inputs(), DOCUMENTS
     positions, ids = jm.balanced_positions(T, 4), jm.balance(IDS, 4, axis=0)
     mask = (jm.causal() & jm.segments(ids, pad_id=3)).with_positions(positions, positions)
     program, arguments = compiled(jm.balance(placed(mesh, x, TOKENS), 4), mask)

@@ -1,0 +1,17 @@
+"""Gives `Mask` the methods that need the layers above it."""
+
+from typing import Any
+
+from jaxmask._src.api.plan import make_plan
+from jaxmask._src.drawing import request, text
+from jaxmask._src.masks.base import METHODS
+from jaxmask._src.masks.packed import pack
+
+
+def _plot(*arguments: Any) -> Any:
+    from jaxmask._src.drawing import figure  # It loads matplotlib.
+
+    return figure.plot(*arguments)
+
+
+vars(METHODS).update(pack=pack, plan=make_plan, request=request.check, plot=_plot, show=text.show)

@@ -1,0 +1,67 @@
+"""Runs a backend's passes under `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxmask._src.backends.protocol import Inputs, Passes, Scores
+from jaxmask._src.core.arrays import default_promotion
+from jaxmask._src.core.mesh import unvarying
+from jaxmask._src.planning.block_list import Visibility
+from jaxmask._src.scores.scoring import Scoring
+
+
+def vmap_as_batch(passes: Passes, folded: Passes | None = None) -> Passes:
+    """Under `vmap`, folds the mapped axis into the batch, and runs `folded` or the same passes.
+
+    JAX's own rule would run every sequence for as many steps as the longest, and cannot map a
+    kernel that adds into a buffer.
+    """
+    both = passes, folded or passes
+
+    def score(fill: float, inputs: Inputs) -> Scores:
+        return _folding(*(functools.partial(x.score, fill) for x in both))(inputs)
+
+    forward, backward = _folding(*(x.forward for x in both)), _folding(*(x.backward for x in both))
+    return passes._replace(forward=forward, backward=backward, score=score)
+
+
+def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Callable[..., Any]:
+    @jax.custom_batching.custom_vmap
+    @jax.jit  # It keeps the pass's constants, which a mapped `cond` would otherwise map too.
+    @default_promotion()
+    def mappable(*args: Any) -> Any:
+        return run_pass(*unvarying(args))
+
+    @mappable.def_vmap
+    def _(size: int, is_mapped: list[Any], *args: Any) -> tuple[Any, Any]:
+        (inputs, *saved), (inputs_mapped, *saved_mapped) = args, is_mapped
+        batch = inputs.query.shape[1 if inputs_mapped.query else 0]
+
+        def fold(x: Array, mapped: bool, *, may_share: bool) -> Array:
+            if not mapped and may_share and len(x) == 1:
+                return x
+            rest = x.shape[2 if mapped else 1 :]
+            return jnp.broadcast_to(x, (size, batch, *rest)).reshape(size * batch, *rest)
+
+        def fold_argument(argument: Any, mapped: Any) -> Any:
+            may_share = isinstance(argument, Visibility | Scoring)
+            return jax.tree.map(functools.partial(fold, may_share=may_share), argument, mapped)
+
+        def share_again(gradient: Array, like: Array, mapped: bool) -> Array:
+            return gradient.sum(1, keepdims=True) if like.shape[int(mapped)] == 1 else gradient
+
+        folded = Inputs._make(map(fold_argument, inputs, inputs_mapped))
+        results = _folding(run_folded, run_folded)(folded, *map(fold_argument, saved, saved_mapped))
+        results = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
+        if saved:
+            *gradients, more = results
+            more = jax.tree.map(share_again, more, saved[0].wanted, saved_mapped[0].wanted)
+            results = *gradients, more
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mappable

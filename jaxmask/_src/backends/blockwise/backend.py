@@ -1,0 +1,24 @@
+"""The blockwise backend, which serves every call."""
+
+import functools
+
+import jax.numpy as jnp
+
+from jaxmask._src.backends.blockwise.algorithms import backward, forward, score
+from jaxmask._src.backends.blockwise.tiles import blockwise_tile
+from jaxmask._src.backends.protocol import Backend, Inputs, Passes
+from jaxmask._src.planning.block_list import TileShape, Visibility
+
+
+class Blockwise(Backend):
+    name = "blockwise"
+
+    def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
+        return blockwise_tile(platform, inputs.visibility.q_len, inputs.visibility.kv_len)
+
+    def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
+        return {blockwise_tile(platform, visibility.q_len, visibility.kv_len)}
+
+    def passes(self, platform: str, reproducible: bool) -> Passes:
+        bound = (functools.partial(run, platform) for run in (forward, backward, score))
+        return Passes._make([*bound, lambda x: jnp.ones_like(x.scale(3), jnp.float32), True])

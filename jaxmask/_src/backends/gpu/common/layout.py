@@ -1,0 +1,85 @@
+"""How the kernels' operands lie in global memory: padded to tiles, and turned as they are read."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int32, Shaped
+
+from jaxmask._src.backends.correction import Correction
+from jaxmask._src.backends.gpu.common.fragments import Ref
+from jaxmask._src.backends.protocol import Attended, Normaliser
+from jaxmask._src.core.arrays import pad_axis, pad_pairs, round_up
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.scores.scoring import Scoring
+
+LONGEST_TILE = 128  # Every side of a backward tile divides this, so one padding serves them all.
+
+
+class BackwardInputs(NamedTuple):
+    q: Ref
+    k: Ref
+    v: Ref
+    d_out: Ref
+    stats: Ref = None  # `(batch, heads, stats, T)`, or their `StatSources`.
+
+    @classmethod
+    def of(cls, q: Array, k: Array, v: Array, d_out: Array) -> "BackwardInputs":
+        return cls(*(tileable(x, LONGEST_TILE) for x in (q, k, v, d_out)))
+
+
+def padded_dim(x: Float[Array, "batch tokens heads dim"]) -> int:
+    return max(64, round_up(x.shape[3], 32))
+
+
+def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int = 0) -> Array:
+    """Pads the head dim to `dim` or its `padded_dim`, and the tokens only as far as copies need.
+
+    They move groups of 8 tokens. Past an array's end they must read zeros and write nothing.
+    """
+    return pad_axis(pad_axis(x, 3, dim or padded_dim(x)), 1, max(tile, round_up(x.shape[1], 8)))
+
+
+def by_head(x: Shaped[Array, "batch T heads"]) -> Shaped[Array, "batch heads tokens"]:
+    """In whole tiles of any backward kernel."""
+    return pad_axis(x.swapaxes(1, 2), 2, round_up(x.shape[1], LONGEST_TILE))
+
+
+def laid_out(scoring: Scoring, shape: TileShape) -> Scoring:
+    """`scoring` with its arrays turned and padded as `Tile.pairs` reads them."""
+
+    def lay_out(x: Array) -> Array:
+        x = x.astype(jnp.int32) if x.dtype == bool else x
+        return pad_pairs(x.swapaxes(2, 3) if shape.by_key else x, shape.rows, shape.columns)
+
+    return scoring.map_pairs(lay_out)
+
+
+def output_like(x: Array) -> Any:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def attended_like(out: Any, per_query: tuple[int, ...], scoring: Scoring) -> Attended:
+    """The outputs of a forward pass, given the first and the shape of a number for each query."""
+    floats: Any = jax.ShapeDtypeStruct(per_query, jnp.float32)
+    correction = Correction(out.update(dtype=jnp.int8), floats.update(dtype=jnp.int32))
+    return out, Normaliser(floats, floats), correction if scoring.wants_correction else None
+
+
+def bundled(tables: Any) -> tuple[Int32[Array, "n"], Callable[[Any], Any]]:
+    """Joins a tree of int32 arrays into one. The function splits a reference to that up again.
+
+    XLA then makes them all in one kernel, not in one each.
+    """
+    arrays, structure = jax.tree.flatten(tables)
+    flat = [pad_axis(x.ravel(), 0, round_up(x.size, 4)) for x in arrays]  # Aligned for vectors.
+    starts = [0, *itertools.accumulate(x.size for x in flat)]
+    places = [(pl.ds(start, x.size), x.shape) for start, x in zip(starts, arrays, strict=False)]
+
+    def split(bundle: Any) -> Any:
+        return structure.unflatten(bundle.at[part].reshape(shape) for part, shape in places)
+
+    return jnp.concatenate(flat), split

@@ -1,0 +1,84 @@
+"""The statistics that the backward kernels read for each query, and how they are made."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from jaxmask._src.backends.correction import refined
+from jaxmask._src.backends.gpu.common import fragments, layout
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref, load_per_column
+from jaxmask._src.backends.gpu.common.scorer import FAR, LOG2_E, LOWEST, Scorer
+from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.protocol import BackwardArgs
+from jaxmask._src.core.arrays import Where
+
+# A weight is `exp2((score - shift) * to_level - level)`. The shift is a row max that is `FAR`, and
+# 0 for any other. If a tile has none that is, its shifts are left out, and stored as infinite.
+LEVEL, MINUS_DELTA, SHIFT = STATS = range(3)
+
+
+class StatSources(NamedTuple):
+    """What the statistics are made from, besides the output's gradient."""
+
+    out: Ref  # With its remainder, or None if `delta` has been taken from `d_lse` already.
+    normaliser: tuple[Ref, Ref]  # These and the next are `(batch, heads, T)`, in whole tiles.
+    d_lse: Ref | None
+
+    @classmethod
+    def of(cls, saved: BackwardArgs) -> "StatSources":
+        assert saved.correction is not None
+        out = saved.out, saved.correction.remainder
+        out = jax.tree.map(lambda x: layout.tileable(x, layout.LONGEST_TILE), out)
+        return cls(out, *jax.tree.map(layout.by_head, (saved.normaliser, saved.d_lse)))
+
+    @property
+    def output(self) -> jax.ShapeDtypeStruct:
+        batch, heads, tokens = self.normaliser[0].shape
+        return jax.ShapeDtypeStruct((batch, heads, len(STATS), tokens), jnp.float32)
+
+    def begin(
+        self, stats: Ref, scorer: Scorer, where: Where, first_row: Array, tile: int
+    ) -> Array | int:
+        """Writes the level and shift of 64 queries. `MINUS_DELTA` is the result less `delta`.
+
+        The kernels will read them in tiles of at most `tile` queries.
+        """
+
+        def load(x: Ref) -> Array:
+            return fragments.load_per_row(x.at[*where, pl.ds(first_row, ROWS)])
+
+        row_max, log_sum = map(load, self.normaliser)
+        is_empty = log_sum == -jnp.inf
+        row_max, log_sum = (jnp.where(is_empty, 0, x) for x in (row_max, log_sum))
+        level, shift = jnp.maximum(row_max * scorer.to_level, LOWEST), fragments.per_row_of(jnp.inf)
+        if scorer.may_be_far:
+            whole = Tile(where, first_row, first_row & -tile, tile)
+            maxes, log_sums = (
+                load_per_column(x.at[*where, whole.columns]) for x in self.normaliser
+            )
+            sizes = whole.spread(jnp.where(log_sums == -jnp.inf, 0, jnp.abs(maxes)), 1)
+            own, greatest = jnp.abs(row_max), sizes.max(axis=1)
+            is_far, any_is = (x * scorer.to_level > FAR for x in (own, greatest))
+            level = jnp.where(is_far, 0, level)
+            shift = jnp.where(any_is, jnp.where(is_far, row_max, 0), shift)
+        stats[LEVEL], stats[SHIFT] = level + log_sum * LOG2_E, shift
+        return 0 if self.d_lse is None else jnp.where(is_empty, 0, load(self.d_lse))
+
+
+def delta(d_out: Ref, out: Ref, remainder: Ref) -> Float[Array, "rows"]:
+    """`BackwardArgs.delta`, in chunks, or it would take so many registers that few blocks run."""
+    dim = d_out.shape[1]
+    width = math.gcd(dim, 64)
+
+    def add(chunk: Array, total: Array) -> Array:
+        columns = pl.ds(chunk * width, width)
+        d, *parts = (plgpu.load(x.at[:, columns], layout=MATRIX) for x in (d_out, out, remainder))
+        return total + fragments.lane_sums(refined(*parts, factor=d.astype(jnp.float32)))
+
+    return lax.fori_loop(0, dim // width, add, fragments.matrix_of(0, LANES)).sum(axis=1)

@@ -1,0 +1,33 @@
+"""What both families of kernels ask of a call. It imports no Mosaic GPU, which older jax lacks."""
+
+import sys
+
+import jax
+
+from jaxmask._src.backends.protocol import Request
+
+WIDEST_HEAD = 256
+MOST_DECODED_QUERIES = 32  # Up to this many queries, the forward pass is the decode kernel's.
+_OLDEST_JAX = (0, 11, 2)
+
+
+def is_only_lowered(request: Request) -> bool:
+    """Asked for by name, the kernels may be lowered for CUDA on a host that has no GPU."""
+    return request.is_named and request.device.platform == "cpu"
+
+
+def why_not(request: Request) -> str | None:
+    if (dim := max(request.dim, request.value_dim)) > WIDEST_HEAD:
+        return f"the kernels need head dims of at most {WIDEST_HEAD}, got {dim}"
+    if jax.__version_info__ < _OLDEST_JAX:
+        needed = ".".join(map(str, _OLDEST_JAX))
+        python = "" if sys.version_info >= (3, 12) else "move to Python 3.12 or later, and "
+        return (
+            f"the kernels need jax {needed} or later, got {jax.__version__}: "
+            f"{python}run `pip install -U 'jax>={needed}'`"
+        )
+    if request.score_fn is None:
+        return None
+    from jaxmask._src.backends.gpu.common.fusing import why_not_fusible
+
+    return why_not_fusible(request.score_fn)

@@ -1,0 +1,129 @@
+"""What the backward kernels share: a tile's gradient, and the buffers for the operands' ones."""
+
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common import fragments
+from jaxmask._src.backends.gpu.common.fragments import LANES, Ref
+from jaxmask._src.backends.gpu.common.query_stats import SHIFT
+from jaxmask._src.backends.gpu.common.scorer import SLACK, Scorer
+from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile_mask import TileMask
+from jaxmask._src.backends.protocol import ArrayGradients
+from jaxmask._src.core.arrays import round_up, shared_index
+from jaxmask._src.planning.block_list import TileShape
+
+_ROW_WRITERS = 2  # So many warpgroups may add to a row, each to partial sums of its own.
+# A row's partial sums fill part of a cache line, which newer jax refuses unless told to allow it.
+_ALLOW_UNCOALESCED = (
+    {"optimized": False} if "optimized" in inspect.signature(plgpu.atomic_add).parameters else {}
+)
+
+
+class OperandGradients(NamedTuple):
+    """Float32 buffers in a kernel's orientation, by the place of their operand in the `ScoreMod`.
+
+    An operand that varies along the columns gets a gradient for each pair, and any other gets a
+    few partial sums for each row. Only a buffer of pairs that sequences or heads share is added
+    to by several threads, in no fixed order.
+    """
+
+    wanted: dict[int, Array]  # In the operands' own shapes.
+    buffers: dict[int, Ref]
+    shape: TileShape
+
+    @classmethod
+    def of(
+        cls, wanted: dict[int, Array], sizes: tuple[int, ...], shape: TileShape, reproducible: bool
+    ) -> "OperandGradients":
+        """`sizes` are `(batch, heads, T, S)`."""
+        rows, columns = reversed(sizes[2:]) if shape.by_key else sizes[2:]
+        rows, columns = round_up(rows, shape.rows), round_up(columns, shape.columns)
+
+        def buffer(like: Array) -> Ref:
+            full = *(sizes[:2] if reproducible else like.shape[:2]), rows, columns
+            by_row = *sizes[:2], rows, _ROW_WRITERS * LANES
+            return jax.new_ref(jnp.zeros(by_row if _is_per_row(like, shape) else full, jnp.float32))
+
+        return cls(wanted, {place: buffer(like) for place, like in wanted.items()}, shape)
+
+    def add(self, place: int, gradient: Array, tile: Tile, consumer: Array | int) -> None:
+        buffer, columns = self.buffers[place], tile.columns
+        if _is_per_row(self.wanted[place], self.shape):
+            gradient = fragments.lane_sums(gradient)
+            columns = pl.ds(consumer * LANES, LANES)
+        own = buffer.at[*shared_index(buffer, tile.where), tile.rows, columns]
+        plgpu.atomic_add(own, gradient, **_ALLOW_UNCOALESCED)
+
+    def collect(self) -> dict[int, Array]:
+        def to_shape(buffer: Ref, like: Array) -> Array:
+            total = jax.freeze(buffer).swapaxes(2, 3) if self.shape.by_key else jax.freeze(buffer)
+            shared = [axis for axis, size in enumerate(like.shape) if size == 1]
+            return total.sum(shared, keepdims=True)[*map(slice, like.shape)]
+
+        return {place: to_shape(self.buffers[place], like) for place, like in self.wanted.items()}
+
+
+def by_query_and_by_key(wanted: ArrayGradients) -> tuple[dict[int, Array], dict[int, Array]]:
+    """The gradient of an operand that varies only by query is a sum along the keys, like dQ."""
+    given = {place: like for place, like in enumerate(wanted) if like is not None}
+    by_query = {n: x for n, x in given.items() if x.shape[2] > 1 and x.shape[3] == 1}
+    return by_query, {n: x for n, x in given.items() if n not in by_query}
+
+
+def _is_per_row(operand: Array, shape: TileShape) -> bool:
+    return operand.shape[2 if shape.by_key else 3] == 1
+
+
+class TileGradient(NamedTuple):
+    """One tile's gradient in two halves, as the weights' gradient arrives after the scores."""
+
+    scorer: Scorer
+    operands: OperandGradients
+    consumer: Array | int
+    tile: Tile
+    stats: Ref  # `(stats, queries)`.
+
+    def stat(self, index: int) -> Array:
+        load = fragments.load_per_column if self.tile.by_key else fragments.load_per_row
+        return self.tile.spread(load(self.stats.at[index]), int(self.tile.by_key))
+
+    def is_shifted(self) -> Array | None:
+        return self.stats[SHIFT, 0] != jnp.inf if self.scorer.may_be_far else None
+
+    def weigh(
+        self, products: Array, mask: TileMask, level: Array, is_shifted: Array | None
+    ) -> tuple[Array, list[Array]]:
+        """The weights after dropout, and their slopes by the scaled products and the operands."""
+        scorer, wanted = self.scorer, list(self.operands.wanted)
+        scores, pull_back = scorer.masked_scores_and_pull_back(products, self.tile, mask, wanted)
+
+        def shifted(scores: Array) -> Array:
+            # Computed again, a large score may round to far above its row max.
+            shift = self.stat(SHIFT)
+            is_near, moved = shift == 0, scores - shift
+            return jnp.where(is_near, scores, jnp.minimum(moved, SLACK / scorer.to_level))
+
+        if is_shifted is not None:
+            scores = lax.cond(is_shifted, shifted, lambda same: same, scores)
+        weights = jnp.exp2(scores * scorer.to_level - level)
+        return scorer.dropper(self.tile)(weights), list(pull_back(weights))
+
+    def of_products(
+        self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
+    ) -> Array:
+        """From `d_weights - delta`, gives the scaled products' gradient and adds the operands'."""
+        if self.scorer.drops:  # Dropout acts on `d_weights` alone.
+            offset = minus_delta()
+            centred = self.scorer.dropper(self.tile)(centred - offset) + offset
+        for place, slope in zip(self.operands.wanted, slopes[1:], strict=True):
+            self.operands.add(place, slope * centred, self.tile, self.consumer)
+        return slopes[0] * centred

@@ -1,0 +1,124 @@
+"""What the portable kernels serve, and with which tiles."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmask._src.backends.gpu.common import support
+from jaxmask._src.backends.gpu.sm80 import tiles
+from jaxmask._src.backends.gpu.sm80.tiles import Heads, Tiling
+from jaxmask._src.backends.protocol import (
+    Attended,
+    Backend,
+    BackwardArgs,
+    Gradients,
+    Inputs,
+    Passes,
+    Request,
+    Scores,
+)
+from jaxmask._src.core.arrays import pad_axis
+from jaxmask._src.core.device import capability, default_device, shared_memory
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.terms.terms import is_regular
+
+_Table = Callable[[Heads, int], Tiling | None]
+_FLOAT32_BITS = 16  # Two bfloat16 terms.
+
+
+class Portable(Backend):
+    name, needs_cuda = "pallas_mma", True
+
+    def why_not(self, request: Request) -> str | None:
+        device, dtype = request.device, request.dtype
+        if capability(device) < (8, 0) and not support.is_only_lowered(request):
+            return f"the kernels need an NVIDIA GPU from Ampere on, got {device.device_kind}"
+        if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+            return f"the kernels need bfloat16, float16 or float32, got {dtype}"
+        if request.bits > _FLOAT32_BITS:
+            return (
+                f"the kernels keep {_FLOAT32_BITS} bits of a float32, and precision or "
+                f"jax.default_matmul_precision asks for {request.bits}"
+            )
+        if obstacle := support.why_not(request):
+            return obstacle
+        heads = Heads(request.dim, request.value_dim, dtype.itemsize, is_light=False)
+        tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq
+        if not all(table(heads.for_backward(), _room()) for table in tables):
+            return f"{dtype} heads of {heads.widest} dims do not fit this card's shared memory"
+        if not request.is_named:
+            return (
+                f"only the portable kernels serve this call on {device.device_kind}. As they have "
+                "not yet run on a GPU, they need asking for, with "
+                f'implementation="{self.name}"'
+            )
+        return None
+
+    def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
+        return _forward_tiling(inputs)[1]
+
+    def passes(self, platform: str, reproducible: bool) -> Passes:
+        from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
+
+        return Passes(_forward, functools.partial(_backward, reproducible), _score, unit_of_maxes)
+
+
+def _heads(inputs: Inputs) -> Heads:
+    query, key, value, visibility, scoring = inputs
+    is_light = scoring.is_plain and is_regular(visibility.by_query)
+    value_dim = (key if value is None else value).shape[3]
+    return Heads(key.shape[3], value_dim, query.dtype.itemsize, is_light)
+
+
+def _room() -> int:
+    """Mosaic, too, compiles for the default device."""
+    return shared_memory(default_device())
+
+
+def _tiling(table: _Table, heads: Heads) -> Tiling:
+    tiling = table(heads, _room())
+    assert tiling is not None, "`why_not` has seen to that."
+    return tiling
+
+
+def _forward_tiling(inputs: Inputs) -> tuple[Tiling, TileShape]:
+    (_, q_len, heads, _), sizes = inputs.query.shape, _heads(inputs).for_forward()
+    if q_len > support.MOST_DECODED_QUERIES:
+        return (tiling := _tiling(tiles.forward, sizes)), tiling.shape()
+    tiling = _tiling(tiles.decode, sizes)
+    return tiling, TileShape(q_len, tiling.columns, heads=heads // inputs.key.shape[2])
+
+
+def _padded(inputs: Inputs, heads: Heads) -> Inputs:
+    query, key = (pad_axis(x, 3, heads.dim) for x in inputs[:2])
+    value: Any = jax.tree.map(lambda x: pad_axis(x, 3, heads.value_dim), inputs.value)
+    return inputs._replace(query=query, key=key, value=value)
+
+
+def _forward(inputs: Inputs) -> Attended:
+    from jaxmask._src.backends.gpu.sm80.decode import decode
+    from jaxmask._src.backends.gpu.sm80.forward import forward
+
+    (tiling, shape), padded = _forward_tiling(inputs), _padded(inputs, _heads(inputs).for_forward())
+    is_decoding = inputs.query.shape[1] <= support.MOST_DECODED_QUERIES
+    results = decode(padded, tiling, shape) if is_decoding else forward(padded, tiling)
+    return jax.tree.map(lambda x: x[..., : inputs.value.shape[3]] if x.ndim == 4 else x, results)
+
+
+def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradients:
+    from jaxmask._src.backends.gpu.sm80.backward import backward
+
+    heads = _heads(inputs).for_backward()
+    tilings = _tiling(tiles.backward_dkv, heads), _tiling(tiles.backward_dq, heads)
+    *padded, d_arrays = backward(_padded(inputs, heads), saved, *tilings, reproducible=reproducible)
+    dq, dk, dv = (d[..., : x.shape[3]] for d, x in zip(padded, inputs[:3], strict=True))
+    return dq, dk, dv, d_arrays
+
+
+def _score(fill: float, inputs: Inputs) -> Scores:
+    from jaxmask._src.backends.gpu.sm80.scores import score
+
+    return score(fill, _padded(inputs, _heads(inputs).for_forward()), tiles.SCORES)

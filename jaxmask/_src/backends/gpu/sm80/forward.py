@@ -1,0 +1,120 @@
+"""The forward kernel: a block has a tile of queries, and takes their keys a tile at a time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common import layout
+from jaxmask._src.backends.gpu.common.fragments import Ref, matrix_of
+from jaxmask._src.backends.gpu.common.launch import launch
+from jaxmask._src.backends.gpu.common.padding import real_flags
+from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
+from jaxmask._src.backends.gpu.common.softmax import Finished, OnlineSoftmax, weight_of_max
+from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile_mask import TileMask
+from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
+from jaxmask._src.backends.gpu.sm80 import mma, stores
+from jaxmask._src.backends.gpu.sm80.copies import buffer
+from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.tiles import Tiling
+from jaxmask._src.backends.protocol import Attended, Inputs
+from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
+from jaxmask._src.scores.scoring import Scoring
+
+
+class _Refs(NamedTuple):
+    q: Ref
+    queries: Ref  # In shared memory.
+    stream: KeyStream
+    block_list: BlockList
+    real: Ref | None  # Zero for the keys that are padding.
+    scoring: Scoring
+    results: Ref  # As `Attended`, but with `(batch, heads, T)` for a number a query.
+
+
+def forward(inputs: Inputs, tiling: Tiling) -> Attended:
+    q, k, v, visibility, scoring = inputs
+    (batch, _, heads, dim), block_list = q.shape, visibility.block_list(tiling.shape())
+    order = TileScheduler.of(q, k, block_list)
+    out: Any = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype)
+    per_query = batch, heads, block_list.row_tiles * tiling.rows
+    refs = _Refs(
+        q=q,
+        queries=buffer(tiling.rows, dim, dtype=q.dtype),
+        stream=KeyStream.of(tiling, k, v),
+        block_list=block_list,
+        real=real_flags(visibility.by_key, k.shape[2], tiling.columns),
+        scoring=layout.laid_out(scoring, block_list.shape),
+        results=layout.attended_like(out, per_query, scoring),
+    )
+
+    def body(refs: _Refs) -> None:
+        item = order.item(lax.axis_index("block"))
+        (own,) = own_tiles(item, None, [refs.q], [refs.queries])
+        mine, tiles = bands_of(item, tiling)
+        scorer = Scorer(refs.scoring, item.sequence)
+        attention = Attention(own.destination.at[mine], tiles, refs.block_list, scorer)
+        pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, heads, [own])
+        bands = pipeline.run(attention.step, attention.start(v))
+        for tile, (softmax, sums) in zip(tiles, bands, strict=True):
+            _write(refs.results, tile, softmax.finish(sums, scorer, scorer.load_sink(item.head)))
+
+    exact = needs_exact_math(scoring, q.dtype)
+    done = launch(
+        body, refs, "jaxmask_mma_forward", order.size, tiling.warpgroups, exact_math=exact
+    )
+    return jax.tree.map(lambda x: x if x.ndim == 4 else x[..., : q.shape[1]].mT, done.results)
+
+
+class Band(NamedTuple):
+    softmax: OnlineSoftmax
+    sums: Array  # Of the weighted values.
+
+
+class Attention(NamedTuple):
+    """A warpgroup's work on each tile of keys."""
+
+    queries: Ref
+    tiles: Sequence[Tile]
+    block_list: BlockList
+    scorer: Scorer
+
+    def start(self, v: Array) -> list[Band]:
+        # After a narrow first tile, a row max is often stale, and its anchor too weak a cure.
+        max_weight = weight_of_max(v.shape[1], v.dtype)
+        softmax = OnlineSoftmax.start(self.scorer, max_weight, always_tallies=True)
+        return [Band(softmax, matrix_of(0, v.shape[3]))] * len(self.tiles)
+
+    def step(self, cursor: Cursor, bands: list[Band], k: Ref, v: Ref) -> list[Band]:
+        first_key, scorer = column_tile(cursor.entry) * k.shape[0], self.scorer
+        tiles = [tile._replace(first_column=first_key) for tile in self.tiles]
+        masks = [TileMask(self.block_list, tile, cursor.entry) for tile in tiles]
+
+        def rescale(band: Band, products: Array, tile: Tile, mask: TileMask) -> Any:
+            scores = mask.apply(scorer.scores(products, tile))
+            return band.softmax.update_max(scores, scores.max(axis=1), band.sums, scorer, tile)
+
+        def weigh(softmax: OnlineSoftmax, scores: Array, tile: Tile) -> tuple[OnlineSoftmax, Array]:
+            softmax, weights = softmax.add(scores, scorer, tile)
+            rounded = weights.astype(v.dtype)
+            return softmax.count(rounded, mma.add_row_sums), rounded
+
+        # All branches come first, so that the exponentials can run between the MMAs.
+        rescaled = map(rescale, bands, mma.dots(self.queries, k), tiles, masks)
+        softmaxes, scores, sums = zip(*rescaled, strict=True)
+        softmaxes, weights = zip(*map(weigh, softmaxes, scores, tiles), strict=True)
+        return list(map(Band, softmaxes, mma.accumulate(sums, weights, v)))
+
+
+def _write(results: Ref, tile: Tile, finished: Finished) -> None:
+    (out, normaliser, correction), (sequence, head) = results, tile.where
+    stores.to_global(finished.out, out.at[sequence, :, head], tile.first_row)
+    rows = sequence, head, tile.rows
+    normaliser.row_max[rows], normaliser.log_sum[rows] = finished.normaliser
+    if correction is not None:
+        remainder = correction.remainder.at[sequence, :, head]
+        stores.to_global(finished.remainder(out.dtype), remainder, tile.first_row)
+        correction.anchors[rows] = finished.anchors

@@ -1,0 +1,78 @@
+"""How a kernel that owns a tile of queries reads the keys and values on their block list."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
+from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile_scheduler import Item
+from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
+from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm80.tiles import Tiling
+from jaxmask._src.core.arrays import shared_index
+from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile, must_check
+
+
+class KeyStream(NamedTuple):
+    sources: tuple[Ref, ...]  # The keys, and perhaps the values.
+    buffers: tuple[Ref, ...]
+
+    @classmethod
+    def of(cls, tiling: Tiling, *sources: Array) -> "KeyStream":
+        shape = tiling.stages, tiling.columns
+        return cls(sources, tuple(buffer(*shape, x.shape[3], dtype=x.dtype) for x in sources))
+
+    def pipeline(
+        self,
+        block_list: BlockList,
+        real: Ref | None,
+        item: Item,
+        heads: int,
+        own: Sequence[Copy],
+        split: tuple[Array, Array] | None = None,
+    ) -> Pipeline[Cursor]:
+        """For an item of one of the `heads`. A `split` is a first step and a number of steps."""
+        kv_head = lax.div(item.head, jnp.int32(heads // self.sources[0].shape[2]))
+        row, flags = (item.where, item.tile), flags_of(real, (item.sequence, kv_head))
+
+        def streamed(cursor: Cursor, slot: Array) -> list[Copy]:
+            first = column_tile(cursor.entry) * block_list.shape.columns
+            padding = flags, must_check(cursor.entry)
+            return [
+                Copy(x.at[item.sequence, :, kv_head], first, contents(to.at[slot]), *padding)
+                for x, to in zip(self.sources, self.buffers, strict=True)
+            ]
+
+        first = block_list.start(*row) if split is None else block_list.seek(*row, split[0])
+        steps = block_list.steps(*row) if split is None else split[1]
+        advance = functools.partial(block_list.advance, *row)
+        return Pipeline(self.buffers[0].shape[0], steps, first, advance, streamed, own)
+
+
+def flags_of(real: Ref | None, where: tuple[Array, Array]) -> Ref | None:
+    return None if real is None else real.at[shared_index(real, where)]
+
+
+def own_tiles(
+    item: Item, real: Ref | None, sources: Sequence[Ref], buffers: Sequence[Ref]
+) -> list[Copy]:
+    """The item's tokens of each source."""
+    first, flags = item.tile * buffers[0].shape[0], flags_of(real, item.where)
+    return [
+        Copy(x.at[item.sequence, :, item.head], first, contents(to), flags)
+        for x, to in zip(sources, buffers, strict=True)
+    ]
+
+
+def bands_of(item: Item, tiling: Tiling) -> tuple[Any, list[Tile]]:
+    """The warpgroup's rows of the block's, and its tiles in the first columns."""
+    height, zero = ROWS * tiling.bands, jnp.int32(0)
+    first = 0 if height == tiling.rows else lax.axis_index("warpgroup") * height
+    rows = (item.tile * tiling.rows + first + n for n in range(0, height, ROWS))
+    return pl.ds(first, height), [Tile(item.where, n, zero, tiling.columns) for n in rows]

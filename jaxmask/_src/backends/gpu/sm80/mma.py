@@ -1,0 +1,187 @@
+"""mma.sync, and ldmatrix, which reads its operands from shared memory.
+
+A warp holds 16 rows of each of its warpgroup's *bands* of 64. With two bands, all that it reads of
+the right operand serves twice. Float32 takes three MMAs: the trailing terms' product is left out.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jaxtyping import Array, Float
+
+from jaxmask._src.backends.gpu.common import fragments
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, WARPS, Ref
+from jaxmask._src.backends.gpu.common.intrinsics import (
+    REF,
+    array_type,
+    filled,
+    inline,
+    run,
+    thread_in_block,
+)
+from jaxmask._src.backends.gpu.sm80 import threads
+from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address, pitch
+
+Bands: TypeAlias = Sequence[Float[Array, "rows columns"]]
+# A warp's sums: for each 16 rows and each 8 columns, a thread's four numbers.
+_Sums: TypeAlias = np.ndarray
+# For the `n`th 16 of an operand's outer dim and the 16 of the inner from `k` on: each term's words.
+_Operand: TypeAlias = Callable[[int, int], Sequence[Sequence[Register]]]
+_SIDE = 16
+_FRESH_COLUMNS = 32
+
+
+def dots(left: Ref, right: Ref, start: Bands | None = None) -> list[Float[Array, "rows columns"]]:
+    """`start + left @ right.T`."""
+    zeros = [fragments.matrix_of(0, right.shape[0])] * (left.shape[0] // ROWS)
+    return _add_product(start or zeros, left, right, right_is_transposed=False)
+
+
+def accumulate(totals: Bands, left: Bands | Ref, right: Ref) -> list[Float[Array, "rows dim"]]:
+    """`totals + left @ right`. The operands have one dtype."""
+    if right.dtype != jnp.float32:
+        return _add_product(totals, left, right, right_is_transposed=True)
+    # The tensor cores round their sums towards zero, which would add up over a long sequence.
+    width, parts = math.gcd(right.shape[1], _FRESH_COLUMNS), []
+    for n in range(0, right.shape[1], width):
+        zeros = [fragments.matrix_of(0, width)] * len(totals)
+        fresh = _add_product(zeros, left, right.at[:, pl.ds(n, width)], right_is_transposed=True)
+        parts.append([total[:, n : n + width] + x for total, x in zip(totals, fresh, strict=True)])
+    return [jnp.concatenate(band, axis=1) for band in zip(*parts, strict=True)]
+
+
+def _add_product(
+    totals: Bands, left: Bands | Ref, right: Ref, *, right_is_transposed: bool
+) -> list[Array]:
+    is_shared, columns = not isinstance(left, Sequence), totals[0].shape[1]
+    lefts = [left] if is_shared else left
+
+    def multiply(_: Any, right: Memory, *rest: Any) -> Any:
+        starts, lefts = rest[: len(totals)], rest[len(totals) :]
+        first_row = (thread_in_block() >> 5 & WARPS - 1) * _SIDE
+        a = _shared(lefts[0], first_row, ROWS, is_left=True) if is_shared else _held(lefts)
+        b = _shared(right, 0, _SIDE, columns, is_transposed=right_is_transposed)
+        depth = right.type.shape[0 if right_is_transposed else 1]
+        return _added(starts, a, b, depth, right.type.element_type)
+
+    types = REF, *[MATRIX] * len(totals), *[REF if is_shared else MATRIX] * len(lefts)
+    results = [array_type((ROWS, columns), jnp.float32, MATRIX)] * len(totals)
+    return inline(multiply, types, results)(right, *totals, *lefts)
+
+
+def add_row_sums(totals: Float[Array, "rows lanes"], x: Float[Array, "rows columns"]) -> Array:
+    """Adds an eighth of a 16-bit row's sum to each lane: one MMA for 16 columns."""
+
+    def add(_: Any, totals: Any, x: Any) -> Any:
+        eighths = mgpu.c(1 / LANES, ir.VectorType.get((2,), x.mlir_dtype))
+        right = [threads.words(eighths) * 2]
+        return _added([totals], _held([x]), lambda *_: right, x.shape[1], x.mlir_dtype)[0]
+
+    return inline(add, (MATRIX, MATRIX), array_type(totals.shape, jnp.float32, MATRIX))(totals, x)
+
+
+def _added(totals: Sequence[Any], left: _Operand, right: _Operand, depth: int, dtype: Any) -> Any:
+    """`_multiply`, for sums in bands."""
+    sums = np.array([[*map(threads.elements, x.registers.flat)] for x in totals], object)
+    _multiply(sums.reshape(len(totals), -1, 4), left, right, depth, dtype)
+    return [filled(ir.F32Type.get(), totals[0].shape, MATRIX, x.tolist()) for x in sums]
+
+
+def add_to_global(left: Ref, right: Ref, totals: Ref) -> None:
+    """Adds `left.T @ right` atomically, shared out over the block's warps. See `from_blocks`."""
+    (depth, dim), columns = left.shape, right.shape[1]
+    warps = WARPS * lax.axis_size("warpgroup")
+    # A warp reads least for a part that is square.
+    cuts = [n for n in (1, 2, 4, 8) if not (warps % n or dim % (_SIDE * n))]
+    cuts = [n for n in cuts if columns * n % (warps * LANES) == 0]
+    down = min(cuts, key=lambda n: dim // n + columns * n // warps)
+    height, width = dim // down, columns * down // warps
+
+    def add(_: Any, left: Memory, right: Memory, totals: Memory) -> None:
+        thread = thread_in_block()
+        row, column = (thread >> 5 & down - 1) * height, (thread >> 4 + down.bit_length()) * width
+        a = _shared(left, row, _SIDE, is_left=True, is_transposed=True)
+        b = _shared(right, column, _SIDE, width, is_transposed=True)
+        zero = mgpu.c(0, ir.F32Type.get())
+        sums = np.array([[[zero] * 4] * (width // LANES)] * (height // _SIDE), object)
+        _multiply(sums, a, b, depth, right.type.element_type)
+        own = address(totals, column >> 3, (row * 8 + (thread & 3) * 8 + (thread >> 2 & 7)) * 4)
+        for m, n, place in np.ndindex(sums.shape):
+            ptx = f"red.global.add.f32 [$0 + {n * pitch(totals) + (4 * m + place) * 128}], $1;"
+            run(ptx, own, sums[m, n, place])
+
+    inline(add, (REF, REF, REF))(left, right, totals)
+
+
+def from_blocks(totals: Float[Array, "*lead groups 8*dim"]) -> Float[Array, "*lead 8*groups dim"]:
+    """The transpose of what `add_to_global` summed. In its order, a warp adds to whole lines."""
+    *lead, groups, size = totals.shape
+    blocks = totals.reshape(-1, size // 64, 2, 4, 8)
+    return blocks.transpose(0, 3, 2, 1, 4).reshape(*lead, 8 * groups, size // 8)
+
+
+def _multiply(sums: _Sums, left: _Operand, right: _Operand, depth: int, dtype: Any) -> None:
+    """Adds to `sums` in place."""
+    kind = "f16" if isinstance(dtype, ir.F16Type) else "bf16"
+    ptx = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    orders = [(1, 0), (0, 1), (0, 0)] if isinstance(dtype, ir.F32Type) else [(0, 0)]
+    for k in range(0, depth, _SIDE):
+        lefts = [left(m, k) for m in range(len(sums))]
+        for first in range(0, sums.shape[1], 2):
+            b, halves = right(first // 2, k), range(min(2, sums.shape[1] - first))
+            for (i, j), (m, a), half in itertools.product(orders, enumerate(lefts), halves):
+                operands = *a[i], *b[j][2 * half : 2 * half + 2], *sums[m, first + half]
+                sums[m, first + half] = run(ptx, *operands, result_types=[ir.F32Type.get()] * 4)
+
+
+def _held(bands: Sequence[Any]) -> _Operand:
+    """A thread holds a left operand's numbers just as it holds a sum's."""
+
+    def words(band: int, k: int) -> Sequence[Sequence[Register]]:
+        pairs = bands[band].registers.flat[k // 4 : k // 4 + 4]
+        return list(zip(*map(threads.words, pairs), strict=True))
+
+    return words
+
+
+def _shared(
+    tile: Memory,
+    first: Number | int,
+    step: int,
+    size: int = _SIDE,
+    *,
+    is_left: bool = False,
+    is_transposed: bool = False,
+) -> _Operand:
+    """The outer dim is the rows, or if it `is_transposed` the columns.
+
+    Along that dim, the warp reads 16 every `step`, from `first` on. The last 16 of `size` may be 8.
+    """
+    thread, itemsize = thread_in_block(), threads.itemsize(tile)
+    # Each 8 threads point at the rows of one 8 x 8 quarter, in the order that the MMA takes them.
+    fast, slow = thread & 8, thread >> 1 & 8
+    outer, inner = (first + fast, slow) if is_left else (first + slow, fast)
+    row, column = (inner, outer) if is_transposed else (outer, inner)
+    own = address(tile, row + (thread & 7), column * itemsize)
+
+    def words(n: int, k: int) -> Sequence[Sequence[Register]]:
+        row, column = (k, n * step) if is_transposed else (n * step, k)
+        count = 2 if size - n * step == LANES else 4
+        results = ", ".join(f"${n}" for n in range(count))
+        load = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * is_transposed}.shared.b16"
+        offsets = (row * pitch(tile) + column * itemsize + t * CHUNK for t in range(itemsize // 2))
+        ptx = (f"{load} {{{results}}}, [${count} + {offset}];" for offset in offsets)
+        return [run(x, own, result_types=[threads.word()] * count) for x in ptx]
+
+    return words

@@ -1,0 +1,124 @@
+"""From a warpgroup's registers, into shared and global memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+from jaxtyping import Array, Float, Shaped
+
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, Ref
+from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, thread_in_block
+from jaxmask._src.backends.gpu.sm80 import threads
+from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address, pitch
+
+
+def _first_row(thread: Number) -> Number:
+    """A thread's other row is 8 further."""
+    return (thread >> 5 & 3) * 16 + (thread >> 2 & 7)
+
+
+def to_shared(x: Float[Array, "rows columns"], tile: Ref) -> None:
+    """As an MMA's operand."""
+
+    def store(_: Any, x: Any, tile: Memory) -> None:
+        thread = thread_in_block()
+        own = address(tile, _first_row(thread), (thread & 3) * 4)
+        for n, pair in enumerate(x.registers.flat):
+            offset = n % 2 * 8 * pitch(tile) + n // 2 * LANES * threads.itemsize(tile)
+            for term, word in enumerate(threads.words(pair)):
+                run(f"st.shared.b32 [$0 + {offset + term * CHUNK}], $1;", own, word)
+
+    inline(store, (MATRIX, REF))(x.astype(tile.dtype), tile)
+
+
+def to_global(x: Shaped[Array, "rows columns"], matrix: Ref, first_row: Array) -> None:
+    """Writes the rows from `first_row` on, as far as `matrix` has them."""
+    size = matrix.dtype.itemsize
+    # A row's four threads swap pairs until each has a run, so that they write whole sectors.
+    together = 1 if size == 4 else 4 if x.shape[1] % 32 == 0 else 2
+
+    def store(_: Any, x: Any, matrix: Memory, first: Number) -> None:
+        thread, pairs = thread_in_block(), x.registers.reshape(-1, together, 2)
+        row, lane = first + _first_row(thread), thread & 3
+        column = (lane & together - 1) * LANES + (lane & -together) * 2
+        own = address(matrix, row, column * size)
+        for half in range(2):
+            exists = row + 8 * half < matrix.type.shape[0]
+            for n, strips in enumerate(pairs[..., half]):
+                words = _as_words(list(strips), lane)
+                offset = 8 * half * pitch(matrix) + n * together * LANES * size
+                kind = f".v{len(words)}.b32" if len(words) > 1 else ".b32"
+                operands = ", ".join(f"${place}" for place in range(1, len(words) + 1))
+                ptx = f"st.global{kind} [$0 + {offset}], {{{operands}}};"
+                threads.run_if(exists, ptx, own, *words)
+
+    inline(store, (MATRIX, REF, threads.NUMBER))(
+        x.astype(matrix.dtype), matrix, jnp.int32(first_row)
+    )
+
+
+def _transposed(pairs: list[Register], lane: Number) -> list[Register]:
+    """Among as many neighbouring threads as there are pairs, the `n`th gets everyone's `n`th."""
+    for distance in (1, 2)[: len(pairs) // 2]:
+        choose = _chooser(lane, distance)
+        for lower in (n for n in range(len(pairs)) if not n & distance):
+            low, high = pairs[lower], pairs[lower + distance]
+            got = mgpu_utils.shfl_bfly(choose(high, low), distance)
+            pairs[lower], pairs[lower + distance] = choose(low, got), choose(got, high)
+    return pairs
+
+
+def _as_words(pairs: list[Register], lane: Number) -> list[Register]:
+    """A thread's run, from its pairs of as many strips."""
+    size, word = mgpu_utils.bytewidth(pairs[0].type), threads.word()
+    if size == 8:
+        return [mgpu_utils.bitcast(x, word) for x in threads.elements(*pairs)]
+    if size == 4:
+        return _transposed([mgpu_utils.bitcast(x, word) for x in pairs], lane)
+    half = ir.IntegerType.get_signless(16)
+    halves = _transposed([arith.extui(word, mgpu_utils.bitcast(x, half)) for x in pairs], lane)
+    join = functools.partial(
+        mgpu_utils.inline_ptx, "prmt.b32 $0, $1, $2, 0x5410;", result_types=word
+    )
+    return list(map(join, halves[::2], halves[1::2]))
+
+
+def add_column_sums(x: Float[Array, "rows columns"], totals: Ref) -> None:
+    """Each warp adds the sums of its rows atomically.
+
+    Eight threads share a column. In each round they swap half of the columns that they have left.
+    """
+
+    def add(_: Any, x: Any, totals: Memory) -> None:
+        thread = thread_in_block()
+        strips = [arith.addf(*rows) for rows in x.registers.reshape(-1, 2)]
+        own = [n for pair in strips for n in threads.elements(pair)]
+        index, alike = thread & 0, 0  # Threads that differ only in these bits end with one sum.
+        for distance in (16, 8, 4):
+            choose, half = _chooser(thread, distance), len(own) // 2
+            if not half:
+                own = [arith.addf(own[0], mgpu_utils.shfl_bfly(own[0], distance))]
+                alike |= distance
+                continue
+            own = [
+                arith.addf(choose(low, high), mgpu_utils.shfl_bfly(choose(high, low), distance))
+                for low, high in zip(own[:half], own[half:], strict=True)
+            ]
+            index += (thread >> distance.bit_length() - 1 & 1) * half
+        is_first = (thread & alike) == 0 if alike else None
+        for n, total in enumerate(own):
+            column = (index + n >> 1) * LANES + (thread & 3) * 2 + (index + n & 1)
+            place = address(totals, 0, column * 4)
+            threads.run_if(is_first, "red.global.add.f32 [$0], $1;", place, total)
+
+    inline(add, (MATRIX, REF))(x, totals)
+
+
+def _chooser(thread: Number, bit: int) -> Callable[[Register, Register], Register]:
+    """Gives its first argument to the threads without that bit, and its second to the others."""
+    has_bit = threads.value((thread & bit) != 0)
+    return lambda without, with_it: arith.select(has_bit, with_it, without)

@@ -1,0 +1,79 @@
+"""One thread's view of a kernel, for the inline code of the modules beside this one."""
+
+from typing import Any, TypeAlias
+
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import vector
+
+from jaxmask._src.backends.gpu.common.intrinsics import SCALAR, inline, run, strides
+
+# These are Mosaic's own values. A `Number` is a scalar that has Python's operators.
+Register: TypeAlias = Any
+Number: TypeAlias = Any
+Memory: TypeAlias = Any
+NUMBER = SCALAR.layout
+CHUNK = 16  # The bytes that a thread copies at once, and those of a row of `ldmatrix`.
+
+
+def word() -> Any:
+    return ir.IntegerType.get_signless(32)
+
+
+def value(number: Number) -> Register:
+    return number.registers.item()
+
+
+def itemsize(matrix: Memory) -> int:
+    return mgpu_utils.bytewidth(matrix.type.element_type)
+
+
+def pitch(matrix: Memory) -> int:
+    """The bytes from one row to the next."""
+    return int(strides(matrix)[0]) * itemsize(matrix)
+
+
+def address(matrix: Memory, row: Number | int, byte: Number) -> Register:
+    if not isinstance(row, int) and not mgpu_utils.is_smem_ref(matrix):
+        wide = ir.IntegerType.get_signless(64)
+        row, byte = (x.astype(wide, is_signed=True) for x in (row, byte))
+    offset, unit = value(row * pitch(matrix) + byte), ir.IntegerType.get_signless(8)
+    return mgpu_utils.getelementptr(mgpu_utils.memref_ptr(matrix), [offset], unit)
+
+
+def elements(pair: Register) -> list[Register]:
+    return [vector.extract(pair, [], [n]) for n in range(2)]
+
+
+def terms(first: Register, second: Register) -> list[Register]:
+    """Two float32 as two words of bfloat16: the rounded numbers, and what rounding left over."""
+    ptx = (
+        "{ .reg .b32 high, a, b; cvt.rn.satfinite.bf16x2.f32 high, $3, $2; "
+        "shl.b32 a, high, 16; and.b32 b, high, 0xffff0000; sub.f32 a, $2, a; sub.f32 b, $3, b; "
+        "cvt.rn.bf16x2.f32 $1, b, a; mov.b32 $0, high; }"
+    )
+    return list(mgpu_utils.inline_ptx(ptx, first, second, result_types=[word()] * 2))
+
+
+def words(pair: Register) -> list[Register]:
+    """A thread's two neighbours in a row, as the tensor cores take them: a word for each term."""
+    if mgpu_utils.bytewidth(pair.type) == 8:
+        return terms(*elements(pair))
+    return [mgpu_utils.bitcast(pair, word())]
+
+
+def run_if(condition: Number | None, ptx: str, *operands: Register) -> None:
+    """One instruction without results. None is true."""
+    if condition is None:
+        run(ptx, *operands)
+    else:
+        run(f"@${len(operands)} {ptx}", *operands, value(condition))
+
+
+def emit(ptx: str) -> None:
+    inline(lambda _: run(ptx) and None, ())()
+
+
+def meet() -> None:
+    """Waits for the block's other threads."""
+    emit("bar.sync 0;")

@@ -1,0 +1,1 @@
+"""Kernels for Hopper, on TMA and wgmma."""

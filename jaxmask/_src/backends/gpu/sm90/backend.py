@@ -1,0 +1,46 @@
+"""What the Hopper kernels serve. It imports Mosaic GPU, which older jax lacks, only to run them."""
+
+import functools
+
+import jax.numpy as jnp
+
+from jaxmask._src.backends.gpu.common import support
+from jaxmask._src.backends.gpu.sm90 import tiles
+from jaxmask._src.backends.gpu.sm90.tiles import Kind
+from jaxmask._src.backends.protocol import Backend, Inputs, Passes, Request
+from jaxmask._src.core.device import is_hopper
+from jaxmask._src.planning.block_list import TileShape, Visibility
+
+
+class Hopper(Backend):
+    name, needs_cuda = "pallas", True
+
+    def why_not(self, request: Request) -> str | None:
+        if not is_hopper(request.device) and not support.is_only_lowered(request):
+            return f"the kernels need a Hopper GPU (H100, H200), got {request.device.device_kind}"
+        if request.dtype not in (jnp.bfloat16, jnp.float16):
+            return f"the kernels need bfloat16 or float16, got {request.dtype}"
+        return support.why_not(request)
+
+    def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
+        query, _, value, visibility, scoring = inputs
+        (q_len, heads, dim), (kv_heads, value_dim) = query.shape[1:], value.shape[2:]
+        if q_len <= support.MOST_DECODED_QUERIES:
+            return tiles.decode_tile(q_len, heads // kv_heads, dim, value_dim)
+        kind = Kind.of(visibility, heads // kv_heads, scoring.is_plain)
+        return tiles.forward_tile(max(dim, value_dim), kind)[0]
+
+    def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
+        """All but those for decoding and scores."""
+        kinds = [Kind.of(visibility, n, plain) for n in (1, 2, 3, 4) for plain in (True, False)]
+        shapes = {tiles.backward_dq_tile(kind)[0] for kind in kinds}
+        for dim in (64, 128, 256):
+            shapes |= {tiles.backward_tile(dim), *(tiles.forward_tile(dim, x)[0] for x in kinds)}
+        return shapes if platform == "gpu" else set()
+
+    def passes(self, platform: str, reproducible: bool) -> Passes:
+        from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
+        from jaxmask._src.backends.gpu.sm90 import backward, forward, scores
+
+        gradients = functools.partial(backward.backward, reproducible=reproducible)
+        return Passes(forward.forward, gradients, scores.score, unit_of_maxes)

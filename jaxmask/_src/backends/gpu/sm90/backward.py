@@ -1,0 +1,59 @@
+"""The backward pass: lays out the operands, and runs the kernels of one `Strategy`."""
+
+import jax.numpy as jnp
+
+from jaxmask._src.backends.gpu.common.anchors import Anchors
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, padded_dim
+from jaxmask._src.backends.gpu.common.query_stats import StatSources
+from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, by_query_and_by_key
+from jaxmask._src.backends.gpu.sm90 import tiles
+from jaxmask._src.backends.gpu.sm90.backward_dkv import backward_dkv
+from jaxmask._src.backends.gpu.sm90.backward_dkv_wide import backward_dkv_wide
+from jaxmask._src.backends.gpu.sm90.backward_dq import backward_dq
+from jaxmask._src.backends.gpu.sm90.backward_preprocess import backward_preprocess
+from jaxmask._src.backends.gpu.sm90.dq_accumulator import backward_postprocess
+from jaxmask._src.backends.gpu.sm90.tiles import Strategy
+from jaxmask._src.backends.padding import without_padding, without_padding_tokens
+from jaxmask._src.backends.protocol import BackwardArgs, Gradients, Inputs
+
+
+def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradients:
+    query, key, value, visibility, scoring = call
+    (batch, q_len, heads, _), (_, kv_len, kv_heads, _) = query.shape, key.shape
+    sizes, dim = (batch, heads, q_len, kv_len), max(padded_dim(key), padded_dim(value))
+    by_query, by_key = by_query_and_by_key(saved.wanted)
+    strategy = Strategy.of(call, dim, by_query=reproducible or bool(by_query))
+
+    inputs, stats = BackwardInputs.of(query, key, value, saved.d_out), StatSources.of(saved)
+    if strategy is not Strategy.BANDED:
+        stats = backward_preprocess(stats, inputs.d_out, scoring)
+    # For the kernels that do not clear padding themselves.
+    zeroed = without_padding_tokens(query, key, value, visibility)
+    cleared = BackwardInputs.of(*zeroed, without_padding(saved.d_out, visibility.by_query))
+
+    dq, d_operands = None, {}
+    if strategy is not Strategy.SINGLE_PASS:
+        kind = tiles.Kind.of(visibility, heads // kv_heads, scoring.is_plain)
+        shape, together = tiles.backward_dq_tile(kind)
+        operands = OperandGradients.of(by_query, sizes, shape, reproducible)
+        block_list, anchors = visibility.block_list(shape), Anchors.of(saved, cleared.k)
+        own = cleared._replace(stats=stats)
+        dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands)
+        d_operands = operands.collect()
+
+    shape = tiles.BANDED_TILE if strategy is Strategy.BANDED else tiles.backward_tile(dim)
+    operands = OperandGradients.of(by_key, sizes, shape, reproducible)
+    inputs = (cleared if strategy is Strategy.WIDE else inputs)._replace(stats=stats)
+    if strategy is Strategy.WIDE:
+        dk, dv = backward_dkv_wide(inputs, visibility.block_list(shape), scoring, operands)
+    else:
+        accumulated, dk, dv = backward_dkv(inputs, visibility, shape, scoring, operands, strategy)
+        if accumulated is not None:
+            scale = jnp.atleast_1d(jnp.float32(scoring.scale(1)))
+            dq = backward_postprocess(accumulated, Anchors.of(saved, inputs.k), scale, inputs.q)
+    d_operands |= operands.collect()
+    assert dq is not None
+
+    dq, dk, dv = (d[*map(slice, x.shape)] for d, x in ((dq, query), (dk, key), (dv, value)))
+    dq = dq.astype(saved.dq_dtype(query))  # These kernels have rounded it all the same.
+    return dq, dk, dv, tuple(map(d_operands.get, range(len(saved.wanted))))

@@ -1,0 +1,246 @@
+"""Backward dKV, the kernel over keys: four MMAs a tile give dK and dV, and a fifth may give dQ.
+
+Each consumer has 64 of the block's keys, and their dK and dV in registers. `DqMma` makes dQ.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, opaque_zero, transposed
+from jaxmask._src.backends.gpu.common.launch import launch
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like
+from jaxmask._src.backends.gpu.common.padding import Padding
+from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
+from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.splits import SplitSchedule
+from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
+from jaxmask._src.backends.gpu.common.tile_mask import ThreadSpan, TileMask, load_span
+from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
+from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
+from jaxmask._src.backends.gpu.sm90.dq_mma import DqMma, DqRefs
+from jaxmask._src.backends.gpu.sm90.pipeline import finish_sending
+from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream, Visit
+from jaxmask._src.backends.gpu.sm90.tiles import Strategy
+from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, clearing, meet, specialise
+from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
+from jaxmask._src.planning.block_list import BlockList, TileShape, Visibility, column_tile
+from jaxmask._src.scores.scoring import Scoring
+
+
+class _Refs(NamedTuple):
+    inputs: BackwardInputs
+    block_list: BlockList
+    jobs: Ref | None  # Of a `SplitSchedule`.
+    query_padding: Padding | None
+    key_padding: Padding | None
+    scoring: Scoring
+    dk: Ref
+    dv: Ref
+    pipelines: QueryPipelines
+    meeting: Ref
+    dq: DqRefs | None
+
+
+def backward_dkv(
+    inputs: BackwardInputs,
+    visibility: Visibility,
+    shape: TileShape,
+    scoring: Scoring,
+    operands: OperandGradients,
+    strategy: Strategy,
+) -> tuple[DqAccumulator | None, Array, Array]:
+    block_list = visibility.block_list(shape)
+    order = TileScheduler.of(inputs.q, inputs.k, block_list)
+    if strategy is Strategy.SINGLE_PASS:
+        dq, splits = DqRefs.of(inputs, shape, scoring), SplitSchedule.of(order, block_list, inputs)
+        pipelines = QueryPipelines.of(inputs, shape, stages=2, contributors=CONSUMERS + 1)
+    else:  # With room for more stages, neither consumer need wait for the other.
+        dq, splits, pipelines = None, None, QueryPipelines.of(inputs, shape, stages=4)
+    refs = _Refs(
+        inputs=inputs,
+        block_list=block_list,
+        jobs=splits and splits.jobs,
+        query_padding=Padding.of(visibility.by_query, inputs.q.shape[2], shape.columns),
+        key_padding=Padding.of(visibility.by_key, inputs.k.shape[2], shape.rows),
+        scoring=laid_out(scoring, shape),
+        dk=output_like(inputs.k),
+        dv=output_like(inputs.v),
+        pipelines=pipelines,
+        meeting=plgpu.Barrier(num_arrivals=CONSUMERS),
+        dq=dq,
+    )
+
+    def body(refs: _Refs) -> None:
+        block = lax.axis_index("block")
+        index, split = (block, None) if splits is None else splits.job(refs.jobs, block)
+
+        @pl.when(splits is None or index >= 0)
+        def _() -> None:
+            item = order.item(index)
+            stream = QueryStream(item, refs.inputs, refs.block_list, refs.pipelines, split)
+            kernel = _Kernel(refs, stream, operands, strategy)
+            specialise(kernel.produce, kernel.consume)
+
+    blocks = order.size if splits is None else splits.jobs.shape[1]
+    done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1)
+    dk, dv = (done.dk, done.dv) if splits is None else splits.fill_in(done.dk, done.dv)
+    return done.dq and done.dq.accumulated, dk, dv
+
+
+class _Kernel(NamedTuple):
+    refs: _Refs
+    stream: QueryStream
+    operands: OperandGradients
+    strategy: Strategy
+    span: ThreadSpan | None = None  # Once a consumer holds it in registers.
+
+    def produce(self) -> None:
+        if (dq := self.refs.dq) is None:
+            self.stream.produce()
+        else:
+            dq.zeroing.produce(self.stream, dq.accumulated)
+
+    def consume(self, consumer: Array) -> None:
+        refs, item, dq = self.refs, self.stream.item, self._dq_of(consumer)
+        refs.pipelines.queries.release_all()
+        if dq is not None:
+            dq.prepare()
+        scorer, steps = Scorer(refs.scoring, item.sequence), self.stream.steps()
+        clear = clearing(refs.key_padding, item.where, item.tile, consumer, refs.meeting)
+        kernel = self._replace(span=self._held_span(consumer) if scorer.is_bare else None)
+        clear(*refs.pipelines.own.wait(0))
+
+        def accumulate(dk: Ref, dv: Ref) -> tuple[Visit, Array, Array]:
+            step = functools.partial(kernel._step_or_skip, consumer, scorer, dk, dv)
+            nothing = Visit(jnp.int32(-1), jnp.int32(0))
+            return lax.fori_loop(0, steps, step, nothing), dk[...], dv[...]
+
+        if dq is not None:
+            refs.pipelines.queries.contribute(0)
+        totals = (accumulator(x.shape[3]) for x in (refs.dk, refs.dv))
+        last, dk, dv = pl.run_scoped(accumulate, *totals)
+        refs.pipelines.queries.wait(steps)
+        if dq is not None:
+            finish_sending()
+            dq.stage(dq.start(steps - 1))
+            dq.send(last)
+        self._write(consumer, dk * scorer.scale, dv)
+        finish_sending()
+
+    def _held_span(self, consumer: Array) -> ThreadSpan | None:
+        """Spares each partial tile a load. Options need the four registers more."""
+        span, item = self.refs.block_list.clauses[0], self.stream.item
+        if any(x.shape[1] > 1 for x in jax.tree.leaves(span)):  # The block's heads differ.
+            return None
+        _, keys, _ = self.stream.own_tokens
+        return load_span(span, item.where, keys.start + consumer * ROWS)
+
+    def _step_or_skip(
+        self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array, last: Visit
+    ) -> Visit:
+        stream, queries = self.stream, self.refs.pipelines.queries
+        queries.wait(step)
+        compute = functools.partial(self._step, consumer, scorer, dk, dv, step, last)
+        if self.strategy is Strategy.BANDED:  # With no dQ and no padding, consumers never meet.
+            visit = stream.visit(step)
+            lax.cond(stream.is_in_band(stream.tile(visit, consumer * ROWS)), compute, lambda: visit)
+        else:
+            visit = compute()
+        queries.release(step)
+        return visit
+
+    def _step(
+        self, consumer: Array, scorer: Scorer, dk: Ref, dv: Ref, step: Array, last: Visit
+    ) -> Visit:
+        """Also computes the `last` step's dQ: so late, neither consumer waits for the other."""
+        consumer, queries = consumer + opaque_zero(step), self.refs.pipelines.queries
+        q, d_out, stats = queries.contents(step)
+        mine, width, dq = pl.ds(consumer * ROWS, ROWS), q.shape[0], self._dq_of(consumer)
+        weigh = functools.partial(self._weigh, consumer, scorer, step)
+        visit, weights, slopes = pl.run_scoped(weigh, accumulator(width))
+        tile = self.stream.tile(visit, mine.start)
+        gradient = TileGradient(scorer, self.operands, consumer, tile, stats)
+        minus_delta = functools.partial(gradient.stat, MINUS_DELTA)
+
+        def differentiate(centred: Ref) -> Array:
+            centred[...] = minus_delta()  # In place of zeros and a subtraction.
+            _, v = self.stream.own(step)
+            plgpu.wgmma(centred, v.at[mine], transposed(d_out))
+            if dq is not None:
+                dq.send(last)
+            return gradient.of_products(slopes, centred[...], minus_delta)
+
+        unrounded = pl.run_scoped(differentiate, accumulator(width))
+        d_scores = unrounded.astype(q.dtype)
+        if dq is not None:
+            dq.keep(step, scorer, unrounded, d_scores)
+        plgpu.wgmma(dv, weights.astype(q.dtype), d_out)
+        plgpu.wgmma(dk, d_scores, q)
+        plgpu.commit_smem()  # Also keeps TMA behind the reads of `stats`.
+        if dq is not None:
+            queries.contribute(step + 1)
+        plgpu.wgmma_wait(0)
+        return visit
+
+    def _weigh(
+        self, consumer: Array, scorer: Scorer, step: Array, products: Ref
+    ) -> tuple[Visit, Array, list[Array]]:
+        """Gives a step's visit, weights and their slopes, and stages the last step's dQ."""
+        refs, stream, dq = self.refs, self.stream, self._dq_of(consumer)
+        (q, d_out, stats), first_row = refs.pipelines.queries.contents(step), consumer * ROWS
+        visit = stream.visit(step)
+        tile = stream.tile(visit, first_row)
+        gradient = TileGradient(scorer, self.operands, consumer, tile, stats)
+        # If the scores leave the registers for it, the level is loaded ahead of the MMAs, and dQ
+        # is computed under the exponentials.
+        early_level = gradient.stat(LEVEL) if scorer.is_bare else None
+        before = dq.start(step - 1) if dq and not scorer.is_bare else None
+        k, _ = stream.own(step)
+        plgpu.wgmma(products, k.at[pl.ds(first_row, ROWS)], transposed(q))
+        after = dq.start(step - 1) if dq and scorer.is_bare else None
+        mask = TileMask(refs.block_list, tile, visit.entry, self.span)
+        is_shifted, column = gradient.is_shifted(), column_tile(visit.entry)
+        clear = clearing(refs.query_padding, tile.where, column, consumer, refs.meeting)
+
+        if dq:
+            finish_sending()
+        if dq and before:
+            dq.stage(before, later_mmas=1)
+        level = gradient.stat(LEVEL) if early_level is None else early_level
+        finished = plgpu.wgmma_accumulator_load(products, wait_n=0 if after is None else 1)
+        weights, slopes = gradient.weigh(finished, mask, level, is_shifted)
+        if dq and after:
+            dq.stage(after)
+        clear(q, d_out)
+        # Rounding early frees registers, unless the weights are their own slopes.
+        return visit, weights if scorer.is_bare else weights.astype(q.dtype), slopes
+
+    def _dq_of(self, consumer: Array) -> DqMma | None:
+        return self.refs.dq and DqMma(self.refs.dq, self.stream, consumer)
+
+    def _write(self, consumer: Array, dk: Array, dv: Array) -> None:
+        refs, split, mine = self.refs, self.stream.split, pl.ds(consumer * ROWS, ROWS)
+
+        def store() -> None:
+            # The buffers of K and V carry the results out, once both consumers are done with them.
+            meet(refs.meeting)
+            sequence, keys, head = self.stream.own_tokens
+            tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
+            buffers, outs = refs.pipelines.own.contents(0), (refs.dk, refs.dv)
+            for total, buffer, out in zip((dk, dv), buffers, outs, strict=True):
+                buffer[mine] = total.astype(out.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(buffer.at[mine], out.at[tokens])
+
+        def add(destinations: tuple[Ref, ...]) -> None:
+            for total, destination in zip((dk, dv), destinations, strict=True):
+                plgpu.atomic_add(destination.at[mine], total)
+
+        store() if split is None else lax.cond(split.out_of == 1, store, lambda: add(split.totals))

@@ -1,0 +1,127 @@
+"""Backward dKV for head dims above 128, at which dK alone fills a warpgroup's registers.
+
+Both consumers have the same 64 keys. The first computes the scores and dK, the second the weights'
+gradient and dV, and each hands the other what it lacks.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common.fragments import MATRIX, Ref, matrices, transposed
+from jaxmask._src.backends.gpu.common.launch import launch
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like
+from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
+from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
+from jaxmask._src.backends.gpu.common.tile_mask import TileMask
+from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
+from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, Pipeline, finish_sending, send
+from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream
+from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, specialise
+from jaxmask._src.backends.gpu.sm90.wgmma import accumulator, mma
+from jaxmask._src.planning.block_list import BlockList
+from jaxmask._src.scores.scoring import Scoring
+
+
+class _Refs(NamedTuple):
+    inputs: BackwardInputs
+    block_list: BlockList
+    scoring: Scoring
+    dk: Ref
+    dv: Ref
+    pipelines: QueryPipelines
+    weights: Pipeline
+    d_weights: Pipeline
+
+
+def backward_dkv_wide(
+    inputs: BackwardInputs, block_list: BlockList, scoring: Scoring, operands: OperandGradients
+) -> tuple[Array, Array]:
+    k, v, shape = inputs.k, inputs.v, block_list.shape
+    order, tile = TileScheduler.of(inputs.q, k, block_list), (1, shape.rows, shape.columns)
+    refs = _Refs(
+        inputs=inputs,
+        block_list=block_list,
+        scoring=laid_out(scoring, shape),
+        dk=output_like(k),
+        dv=output_like(v),
+        pipelines=QueryPipelines.of(inputs, shape, stages=2),
+        weights=Pipeline.of(matrices(tile, v.dtype, like=v.shape[3]), readers=1),
+        d_weights=Pipeline.of(matrices(tile, jnp.float32), readers=1),
+    )
+
+    def body(refs: _Refs) -> None:
+        item = order.item(lax.axis_index("block"))
+        stream = QueryStream(item, refs.inputs, refs.block_list, refs.pipelines)
+        specialise(stream.produce, _Kernel(refs, stream, operands).consume)
+
+    done = launch(body, refs, "jaxmask_backward_dkv_wide", order.size, CONSUMERS + 1)
+    return done.dk, done.dv
+
+
+class _Kernel(NamedTuple):
+    refs: _Refs
+    stream: QueryStream
+    operands: OperandGradients
+
+    def consume(self, consumer: Array) -> None:
+        refs, stream = self.refs, self.stream
+        scorer, steps = Scorer(refs.scoring, stream.item.sequence), stream.steps()
+        k, v = refs.pipelines.own.contents(0)
+
+        def total(add: Callable[[Ref, Array], None], width: int, received: Pipeline) -> Array:
+            def accumulate(acc: Ref) -> Array:
+                lax.fori_loop(0, steps, lambda step, _: add(acc, step), None)
+                return acc[...]
+
+            refs.pipelines.queries.release_all()
+            received.release_all()
+            refs.pipelines.own.wait(0)
+            return pl.run_scoped(accumulate, accumulator(width))
+
+        @pl.when(consumer == 0)
+        def _() -> None:
+            dk = total(functools.partial(self._add_dk, scorer), k.shape[1], refs.d_weights)
+            send(Parcel(dk * scorer.scale, k, refs.dk.at[stream.own_tokens]))
+
+        @pl.when(consumer == 1)
+        def _() -> None:
+            dv = total(self._add_dv, v.shape[1], refs.weights)
+            send(Parcel(dv, v, refs.dv.at[stream.own_tokens]))
+
+        finish_sending()
+
+    def _add_dk(self, scorer: Scorer, dk: Ref, step: Array) -> None:
+        refs, stream = self.refs, self.stream
+        (q, _, stats), (k, _) = refs.pipelines.queries.wait(step), stream.own(step)
+        visit = stream.visit(step)
+        tile = stream.tile(visit, 0)
+        mask = TileMask(refs.block_list, tile, visit.entry)
+        gradient = TileGradient(scorer, self.operands, 0, tile, stats)
+        level, minus_delta = gradient.stat(LEVEL), gradient.stat(MINUS_DELTA)
+        is_shifted = gradient.is_shifted()
+
+        weights, slopes = gradient.weigh(mma(k, transposed(q)), mask, level, is_shifted)
+        refs.weights.store(step, weights)
+        received = plgpu.load(*refs.d_weights.wait(step), layout=MATRIX)
+        d_scores = gradient.of_products(slopes, received + minus_delta, lambda: minus_delta)
+        refs.d_weights.release(step)
+        plgpu.wgmma(dk, d_scores.astype(q.dtype), q)
+        plgpu.wgmma_wait(0)
+        refs.pipelines.queries.release(step)
+
+    def _add_dv(self, dv: Ref, step: Array) -> None:
+        refs = self.refs
+        (_, d_out, _), (_, v) = refs.pipelines.queries.wait(step), self.stream.own(step)
+        refs.d_weights.store(step, mma(v, transposed(d_out)))
+        plgpu.wgmma(dv, refs.weights.wait(step)[0], d_out)
+        plgpu.wgmma_wait(0)
+        refs.weights.release(step)
+        refs.pipelines.queries.release(step)

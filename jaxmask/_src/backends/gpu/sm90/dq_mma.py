@@ -1,0 +1,109 @@
+"""A consumer's part of dQ in backward dKV, and of the sums that show dQ's drift.
+
+The consumers swap their score gradients through shared memory. Each multiplies 64 queries of them
+with 64 columns of the keys, and TMA adds the result into `DqAccumulator`.
+"""
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from jaxmask._src.backends.correction import has_known_sums
+from jaxmask._src.backends.gpu.common import intrinsics
+from jaxmask._src.backends.gpu.common.anchors import drift
+from jaxmask._src.backends.gpu.common.fragments import ROWS, WARPS, Ref, load_per_row, matrices
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs
+from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.sm90 import wgmma
+from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
+from jaxmask._src.backends.gpu.sm90.dq_zeroing import ZeroingWarps
+from jaxmask._src.backends.gpu.sm90.query_stream import QueryStream, Visit
+from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
+from jaxmask._src.planning.block_list import TileShape, column_tile
+from jaxmask._src.scores.scoring import Scoring
+
+_COLUMNS = 64
+# A part of dQ, and the terms of its drift.
+Started: TypeAlias = tuple[Float[Array, "rows 64"], list[Float[Array, "rows"]]]
+
+
+class DqRefs(NamedTuple):
+    accumulated: DqAccumulator
+    d_scores: Ref  # Those of even steps, and of odd ones.
+    staging: Ref
+    ones: Ref | None  # Where it can, the MMA also sums the rounded rows of dS: shuffles are slower.
+    warp_sums: Ref | None  # Each warp's part of what that leaves, for even steps and odd ones.
+    zeroing: ZeroingWarps
+
+    @classmethod
+    def of(cls, inputs: BackwardInputs, shape: TileShape, scoring: Scoring) -> "DqRefs":
+        dim, dtype = inputs.k.shape[3], inputs.k.dtype
+        has_ones = dim % _COLUMNS == 0
+        warp_sums = plgpu.SMEM((2, CONSUMERS, WARPS, shape.columns), jnp.float32)
+        return cls(
+            DqAccumulator.of(inputs.q, shape.columns),
+            matrices((2, shape.rows, shape.columns), dtype, like=dim),
+            plgpu.SMEM((CONSUMERS, _COLUMNS + 1, ROWS), jnp.float32),
+            plgpu.SMEM((CONSUMERS, wgmma.ONES), dtype) if has_ones else None,
+            None if has_ones and has_known_sums(scoring) else warp_sums,
+            ZeroingWarps.scratch(),
+        )
+
+
+class DqMma(NamedTuple):
+    refs: DqRefs
+    stream: QueryStream
+    consumer: Array
+
+    def prepare(self) -> None:
+        if (ones := self.refs.ones) is not None:
+            ones[self.consumer] = jnp.ones(ones.shape[1], ones.dtype)
+            plgpu.commit_smem()
+
+    def keep(self, step: Array, scorer: Scorer, unrounded: Array, d_scores: Array) -> None:
+        self.refs.d_scores[step & 1, pl.ds(self.consumer * ROWS, ROWS)] = d_scores
+        if (sums := self.refs.warp_sums) is not None:
+            left = drift(scorer, unrounded, d_scores) if self.refs.ones is None else -unrounded
+            intrinsics.store_column_sums(left, sums.at[step & 1, self.consumer])
+
+    def start(self, step: Array) -> Started:
+        """Before the first step the factors hold garbage, which is not sent."""
+        (queries, columns), (k, _) = self._part(), self.stream.own(step + 1)
+        d_scores, ones = self.refs.d_scores.at[step & 1, :, queries], self.refs.ones
+        transforms = matrices(k.shape, k.dtype).transforms
+        ones = None if ones is None else ones.at[self.consumer]
+        dq, *terms = wgmma.start_transposed(d_scores, k.at[:, columns], transforms, ones)
+        if (sums := self.refs.warp_sums) is not None:
+            warps = np.ndindex(CONSUMERS, WARPS)
+            terms = [*(load_per_row(sums.at[step & 1, *warp, queries]) for warp in warps), *terms]
+        return dq, terms
+
+    def stage(self, started: Started, later_mmas: int = 0) -> None:
+        plgpu.wgmma_wait(later_mmas)
+        (dq, terms), staged = started, self.refs.staging.at[self.consumer]
+        intrinsics.store_strips(dq, functools.reduce(jnp.add, terms), staged)
+
+    def send(self, visit: Visit) -> None:
+        (entry, head), consumer, sums = visit, self.consumer, self.refs.accumulated
+        tiles = sums.tiles_per_step
+        index = column_tile(entry) * tiles + consumer * (tiles - 1)
+        tile = sums.tiles.at[self.stream.item.sequence, head, index]
+        staged, ahead = self.refs.staging.at[consumer], tile.shape[0] - 1 - _COLUMNS
+        add = functools.partial(plgpu.copy_smem_to_gmem, reduction_op="add")
+        plgpu.commit_smem()
+        # Of two that share a tile, the second sends all it has, and the first what lies ahead.
+        if ahead:
+            is_first = (entry >= 0) & (consumer == 0)
+            add(staged.at[:ahead], tile.at[:ahead], is_first, commit_group=False)
+        add(staged, tile.at[ahead:], (entry >= 0) & (consumer + tiles > 1))
+
+    def _part(self) -> tuple[Any, Any]:
+        """The consumer's queries and columns of a step's dQ: the longer side is shared out."""
+        queries, dim = self.stream.block_list.shape.columns, self.stream.inputs.k.shape[3]
+        own_queries = pl.ds(self.consumer * (queries - ROWS), ROWS)
+        return own_queries, pl.ds(self.consumer * (dim - _COLUMNS), _COLUMNS)

@@ -1,0 +1,65 @@
+"""How a kernel that owns a tile of queries reads the keys and values on their block list."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common.fragments import Ref, matrices
+from jaxmask._src.backends.gpu.common.tile_scheduler import Item
+from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
+from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
+
+
+class Steps(NamedTuple):
+    first: Array
+    end: Array
+
+
+class KeyStream(NamedTuple):
+    k: Ref
+    v: Ref  # This and `values` are None for a kernel that reads only keys.
+    keys: Pipeline
+    entries: Ref  # For each slot of `keys`.
+    values: Any
+
+    @classmethod
+    def of(
+        cls, k: Ref, v: Ref, width: int, readers: int, most_stages: int = 4, room: int = 128 << 10
+    ) -> "KeyStream":
+        """With as many stages as fit in `room` bytes. The keys get two at least."""
+        dims = k.shape[3] + (0 if v is None else v.shape[3])
+        fitting = room // (width * dims * k.dtype.itemsize)
+        stages = min(1 << (max(fitting, 2).bit_length() - 1), most_stages)
+
+        def pipeline(x: Array, stages: int) -> Pipeline:
+            return Pipeline.of(matrices((stages, width, x.shape[3]), x.dtype), readers=readers)
+
+        values = None if v is None else pipeline(v, min(stages, fitting))
+        return cls(k, v, pipeline(k, stages), plgpu.SMEM((stages,), jnp.int32), values)
+
+    def entry(self, step: Array) -> Array:
+        return self.entries[self.keys.slot(step)]
+
+    def produce(
+        self, block_list: BlockList, item: Item, heads: int, start: Cursor, steps: Steps
+    ) -> None:
+        """Fills the `steps` with the tiles from `start` on, for an item of one of the `heads`."""
+        kv_head = lax.div(item.head, jnp.int32(heads // self.k.shape[2]))
+        width = block_list.shape.columns
+
+        def load(step: Array, cursor: Cursor) -> Cursor:
+            tile = item.sequence, pl.ds(column_tile(cursor.entry) * width, width), kv_head
+            following = block_list.advance(item.where, item.tile, cursor)
+            self.keys.acquire(step)
+            self.entries[self.keys.slot(step)] = cursor.entry
+            self.keys.fill(step, self.k.at[tile])
+            if self.v is not None:
+                self.values.acquire(step)
+                self.values.fill(step, self.v.at[tile])
+            return following
+
+        lax.fori_loop(*steps, load, start)

@@ -1,0 +1,157 @@
+"""What both backward dKV kernels share: a block owns a tile of keys, and its queries stream past.
+
+They come from every head that uses those keys. Scores are transposed: rows are keys.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, opaque_zero
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs
+from jaxmask._src.backends.gpu.common.query_stats import STATS
+from jaxmask._src.backends.gpu.common.splits import Split, split_of
+from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile_scheduler import Item
+from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
+from jaxmask._src.core.sizes import INT_MAX
+from jaxmask._src.planning.block_list import BlockList, Cursor, TileShape, column_tile
+from jaxmask._src.terms.terms import band
+
+
+class Visit(NamedTuple):
+    """A step's entry in the block list of a query head."""
+
+    entry: Array
+    head: Array
+
+
+class QueryPipelines(NamedTuple):
+    own: Pipeline  # One slot, for the block's keys and values.
+    queries: Pipeline  # With their dO, and their statistics.
+    visits: Ref  # For each slot of `queries`.
+
+    @classmethod
+    def of(
+        cls, inputs: BackwardInputs, shape: TileShape, stages: int, contributors: int = 0
+    ) -> "QueryPipelines":
+        """A step's readers wait for so many `contributors` besides the producer."""
+        (keys, queries), dtype = shape[:2], inputs.q.dtype
+        dims = inputs.k.shape[3], inputs.v.shape[3]
+        streamed = [matrices((stages, queries, dim), dtype) for dim in dims]
+        streamed.append(plgpu.SMEM((stages, len(STATS), queries), jnp.float32))
+        return cls(
+            Pipeline.of(*(matrices((1, keys, dim), dtype) for dim in dims), readers=CONSUMERS),
+            Pipeline.of(*streamed, readers=CONSUMERS, more_writers=contributors),
+            plgpu.SMEM((stages, 2), jnp.int32),
+        )
+
+
+class QueryStream(NamedTuple):
+    item: Item  # Its head is a key head.
+    inputs: BackwardInputs
+    block_list: BlockList
+    pipelines: QueryPipelines
+    split: Split | None = None  # Of the steps of all those heads together.
+
+    @property
+    def own_tokens(self) -> tuple[Any, ...]:
+        return self.item.tokens(self.block_list.shape.rows)
+
+    def own(self, step: Array) -> tuple[Ref, ...]:
+        """The block's keys and values, for use in a loop."""
+        return tuple(buffer.at[opaque_zero(step)] for buffer in self.pipelines.own.buffers)
+
+    def steps(self) -> Array:
+        return self._over_heads(lambda *_: None)
+
+    def visit(self, step: Array) -> Visit:
+        slot = self.pipelines.queries.slot(step)
+        return Visit(self.pipelines.visits[slot, 0], self.pipelines.visits[slot, 1])
+
+    def tile(self, visit: Visit, first_row: Array | int) -> Tile:
+        keys, queries = self.block_list.shape[:2]
+        corner = self.item.tile * keys + first_row, column_tile(visit.entry) * queries
+        return Tile((self.item.sequence, visit.head), *corner, queries, by_key=True)
+
+    def is_in_band(self, tile: Tile) -> Array:
+        """Whether a consumer's tile meets the mask's static bounds on `query - key`."""
+        low, high = (int(min(max(x, -INT_MAX), INT_MAX)) for x in band(self.block_list.clauses[0]))
+        ahead = tile.first_column - tile.first_row
+        return (ahead + tile.width > low) & (ahead - ROWS < high)
+
+    def produce(self, admit: Callable[[Array], None] = lambda _: None) -> None:
+        """Calls `admit(step)` once a step's loads are under way."""
+        sequence, inputs, pipelines = self.item.sequence, self.inputs, self.pipelines
+        width = self.block_list.shape.columns
+
+        def load(step: Array, visit: Visit) -> None:
+            rows = pl.ds(column_tile(visit.entry) * width, width)
+            pipelines.queries.acquire(step)
+            slot = pipelines.queries.slot(step)
+            pipelines.visits[slot, 0], pipelines.visits[slot, 1] = visit
+            stats = inputs.stats.at[sequence, visit.head, :, rows]
+            tokens = sequence, rows, visit.head
+            pipelines.queries.fill(step, inputs.q.at[tokens], inputs.d_out.at[tokens], stats)
+            admit(step)
+
+        pipelines.own.fill(0, inputs.k.at[self.own_tokens], inputs.v.at[self.own_tokens])
+        steps = self.each_step(load)
+        # An empty step, at which the contributors hand over the last.
+        pipelines.queries.acquire(steps)
+        pipelines.queries.skip(steps)
+        admit(steps)
+
+    def each_step(self, body: Callable[[Array, Visit], None]) -> Array:
+        """Calls `body(step, visit)` along the block lists. Gives the number of steps."""
+
+        def of_head(head: Array, skipped: Array | None, first_step: Array, end: Array) -> None:
+            row = (self.item.sequence, head), self.item.tile
+
+            def advance(step: Array, cursor: Cursor) -> Cursor:
+                following = self.block_list.advance(*row, cursor)
+                body(step, Visit(cursor.entry, head))
+                return following
+
+            seek = functools.partial(self.block_list.seek, *row, may_exit_early=False)
+            start = self.block_list.start(*row) if skipped is None else seek(skipped)
+            lax.fori_loop(first_step, end, advance, start)
+
+        return self._over_heads(of_head)
+
+    def _over_heads(self, body: Callable[[Array, Array | None, Array, Array], None]) -> Array:
+        """Calls `body(head, skipped, first_step, end)` for each head. Gives the number of steps."""
+        group = self.inputs.q.shape[2] // self.inputs.k.shape[2]
+
+        def steps_of(member: Array) -> Array:
+            where = self.item.sequence, self.item.head * group + member
+            return self.block_list.steps(where, self.item.tile)
+
+        def over_group(add: Callable[[Array, Array], Array]) -> Array:
+            return lax.fori_loop(jnp.int32(0), jnp.int32(group), add, jnp.int32(0))
+
+        def whole(member: Array, first_step: Array) -> Array:
+            end = first_step + steps_of(member)
+            body(self.item.head * group + member, None, first_step, end)
+            return end
+
+        if self.split is None:
+            return over_group(whole)
+        total = over_group(lambda member, before: before + steps_of(member))
+        start, count = split_of(total, self.split.number, self.split.out_of)
+
+        def part(member: Array, before: Array) -> Array:
+            after = before + steps_of(member)
+            first_step, end = (jnp.clip(x - start, 0, count) for x in (before, after))
+            body(self.item.head * group + member, jnp.maximum(start - before, 0), first_step, end)
+            return after
+
+        over_group(part)
+        return count

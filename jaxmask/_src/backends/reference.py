@@ -1,0 +1,67 @@
+"""Dense attention, written to be obviously right. Quadratic; differentiable to any order."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmask._src.backends.padding import without_padding
+from jaxmask._src.backends.protocol import Backend, Functions, Inputs, Output, PerQuery, Scores
+from jaxmask._src.core.arrays import accumulator_dtype
+from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.scores.scoring import Scoring
+from jaxmask._src.terms.terms import dense
+
+
+class Reference(Backend):
+    name, is_dense = "reference", True
+
+    def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
+        return TileShape(inputs.visibility.q_len, inputs.visibility.kv_len)
+
+    def passes(self, platform: str, reproducible: bool) -> Functions:
+        return Functions(attend, score)
+
+
+def attend(inputs: Inputs) -> tuple[Output, PerQuery]:
+    query, _, value, visibility, scoring = inputs
+    weights, lse = softmax(score(-jnp.inf, inputs), scoring)
+    v = _for_each_head(value.astype(weights.dtype), query, visibility)
+    out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
+    return without_padding(out.astype(query.dtype), visibility.by_query), lse.swapaxes(1, 2)
+
+
+def score(fill: float, inputs: Inputs) -> Scores:
+    query, key, _, visibility, scoring = inputs
+    dtype = accumulator_dtype(query.dtype)
+    q = without_padding(query.astype(dtype), visibility.by_query)
+    k = _for_each_head(key.astype(dtype), query, visibility)
+    scaled = scoring.scaled(lambda q: jnp.einsum("bthd,bshd->bhts", q, k, precision="highest"), q)
+    return finish(scaled, visibility, scoring, fill)
+
+
+def finish(scaled: Scores, visibility: Visibility, scoring: Scoring, fill: float) -> Scores:
+    lengths = visibility.q_len, visibility.kv_len
+    # Widened before they are shared, so that their gradients are summed at that precision too.
+    scoring = scoring.map_pairs(
+        lambda x: x.astype(scaled.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    )
+    i, j = (jnp.arange(length, dtype=jnp.int32) for length in lengths)
+    return scoring.scores(scaled, dense(visibility.by_query, *lengths), i, j, fill)
+
+
+def softmax(scores: Scores, scoring: Scoring) -> tuple[Scores, Float[Array, "batch heads T"]]:
+    """The weights after dropout, and the lse."""
+    sinks = -jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None]
+    row_max = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sinks))
+    sees_nothing = row_max == -jnp.inf
+    row_max = jnp.where(sees_nothing, 0, row_max)
+    exponentials = jnp.exp(scores - row_max)
+    total = exponentials.sum(-1, keepdims=True) + jnp.exp(sinks - row_max)
+    total = jnp.where(sees_nothing, 1, total)
+    lse = jnp.where(sees_nothing, -jnp.inf, row_max + jnp.log(total))
+    # The choice keeps a hidden weight's gradient, which may have overflowed, out of the sums.
+    return scoring.drop(jnp.where(scores == -jnp.inf, 0, exponentials / total)), lse[..., 0]
+
+
+def _for_each_head(x: Array, query: Array, visibility: Visibility) -> Array:
+    return without_padding(x, visibility.by_key).repeat(query.shape[2] // x.shape[2], axis=2)

@@ -1,0 +1,1 @@
+"""The keys and values of the tokens so far, for decoding."""

@@ -1,0 +1,1 @@
+"""Arrays, pytrees, limits, and facts about devices and meshes."""

@@ -1,0 +1,193 @@
+"""All that an attention module does between its projections, without importing Flax."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from jaxmask._src.api.call import all_masks, as_flax_bias, as_flax_mask
+from jaxmask._src.api.positioned_call import PositionedCall, count_real
+from jaxmask._src.cache.kv_cache import KVCache, step
+from jaxmask._src.cache.storage import ready_for
+from jaxmask._src.core.mesh import specs_of, with_auto_axes
+from jaxmask._src.flax import closures
+from jaxmask._src.masks import arguments
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.lookahead import for_decoding
+from jaxmask._src.masks.positional import causal
+from jaxmask._src.scores.options import hoisted
+from jaxmask._src.sharding.split import spec_of_result
+from jaxmask._src.tracing.references import is_variable
+
+# Takes the queries or the keys, and their positions.
+Rotary: TypeAlias = Callable[
+    [Float[Array, "*batch tokens heads dim"], Int32[Array, "*batch tokens"]],
+    Float[Array, "*batch tokens heads dim"],
+]
+
+# The options of `attention` that a module or an `attention_fn` is made with.
+OPTIONS = "scale", "softcap", "score_fn", "reproducible", "implementation"
+# Why an argument of Flax's cannot be served.
+OWN, FUSED = "this module is its own", "the products are fused with the softmax"
+_IN_CROSS_ATTENTION = {
+    "valid": "To pad a memory or its queries, pass mask=padding(kv_valid, q_valid=q_valid).",
+    "input_positions": "A memory and its queries have no positions in common.",
+    "decode": "To attend to a memory, use decode=False.",
+}
+
+
+class LayerResult(NamedTuple):
+    out: Float[Array, "*batch T heads dim"]
+    cache: KVCache | None
+    weights: Float[Array, "*batch heads T S"] | None
+
+
+def sources(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> tuple[Array, Array]:
+    """The inputs of the keys and of the values, each defaulting to the one before."""
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("inputs_k must be given if inputs_v is, got None.")
+    inputs_k = inputs_q if inputs_k is None else inputs_k
+    return inputs_k, inputs_k if inputs_v is None else inputs_v
+
+
+def bound_mask(mask: Any) -> Any:
+    """A constructor's `mask`, in the form that an NNX module keeps."""
+    if mask is None or is_variable(mask):
+        return mask
+    return closures.held(as_flax_mask(mask))
+
+
+def joined(*masks: Any, is_causal: bool = False, decode: bool = False) -> Mask:
+    """Those of `masks` that are not None, all at once, with arrays read as Flax reads them."""
+    top_left = causal(align="top_left") if is_causal else None
+    given = [as_flax_mask(mask) for mask in (*masks, top_left) if mask is not None]
+    if not decode:
+        return all_masks(*given)
+    return for_decoding(all_masks(*given)) if given else causal()
+
+
+def refuse(reason: str, default: Any = None, **arguments: Any) -> None:
+    """Raises for an argument of Flax's that is not its `default`."""
+    for name, given in arguments.items():
+        if given is not default:
+            raise TypeError(f"{name} must not be given, as {reason}, got {given!r}.")
+
+
+def require_same_tokens(query: Array, key: Array, is_cross: bool, **arguments: Any) -> None:
+    """Equal lengths do not make the keys the queries' own tokens: only the caller can say that."""
+    for name, given in arguments.items():
+        if given is None:
+            continue
+        came = f"{query.shape[-3]} queries and {key.shape[-3]} keys"
+        if is_cross:
+            raise ValueError(
+                f"{name} is for self-attention: expected inputs_k to be None or inputs_q itself, "
+                f"got another array, with {came}. If they are the same tokens, pass one input, or "
+                f"make jaxmask's module with self_attention=True. {_IN_CROSS_ATTENTION[name]}"
+            )
+        if query.shape[-3] != key.shape[-3]:
+            raise ValueError(
+                f"{name} is for queries and keys alike: expected as many of each, got {came}."
+            )
+
+
+def check_rotary(rotary: Any) -> None:
+    if rotary is not None and not callable(rotary):
+        raise TypeError(f"rotary must be a function of (x, positions) or None, got {rotary!r}.")
+
+
+def options_of(module: Any) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in (*OPTIONS, "mask", "rotary", "precision")}
+
+
+def dropout_options(rate: float, rng: Array | None, broadcast: bool) -> dict[str, Any]:
+    return {"dropout_rate": rate, "dropout_rng": rng, "broadcast_dropout": broadcast}
+
+
+def attend(
+    operands: Sequence[Array],
+    mask: Mask,
+    options: dict[str, Any],
+    *,
+    is_cross: bool,
+    cache: KVCache | None,
+    valid: Any,
+    input_positions: Any,
+    with_weights: bool,
+) -> LayerResult:
+    """Attention over projections, through `cache` if there is one. `options` include `rotary`."""
+    query, key, value = operands
+    *batch, tokens, heads, _ = query.shape
+    require_same_tokens(query, key, is_cross, valid=valid, input_positions=input_positions)
+    # One query and one key are a step of Flax's own decoding, wherever the key comes from.
+    if (tokens, key.shape[-3]) != (1, 1):
+        require_same_tokens(query, key, is_cross, decode=cache)
+    options = options | {"bias": as_flax_bias(options["bias"])}
+
+    real, positions = arguments.valid_tokens(valid, (*batch, tokens)), None
+    if cache is not None:
+        cache = ready_for(cache, key)
+        positions = count_real(real.values, cache.lengths)
+    elif valid is not None:
+        positions = count_real(real.values, jnp.zeros(batch, jnp.int32))
+    query, key = rotated(query, key, options.pop("rotary"), input_positions, positions)
+
+    def compute(
+        query: Array, call: PositionedCall, cache: KVCache | None, valid: Any, positions: Any
+    ) -> LayerResult:
+        if cache is not None:
+            call, cache = step(cache, query, call, valid)
+        elif positions is not None:
+            call = call.positioned(positions, positions, heads)
+        weights = _weights(call, query, cache) if with_weights else None
+        return LayerResult(call.attend(query), cache, weights)
+
+    def specs() -> Any:
+        weights: Any = spec_of_result(query, key, of_pairs=True) if with_weights else None
+        return LayerResult._make([spec_of_result(query, key), specs_of(cache), weights])
+
+    if positions is None:
+        return compute(query, PositionedCall(key, value, mask, options), None, None, None)
+    call = PositionedCall(key, value, mask, hoisted(options, query), real.unsound_rows())
+    return with_auto_axes(compute, query, call, cache, valid, positions, like=specs)
+
+
+def rotated(
+    query: Array, key: Array, rotary: Rotary | None, given: Any, counted: Array | None
+) -> tuple[Array, Array]:
+    """Applies `rotary` at the `given` positions, else the `counted` ones, else those of masks."""
+    if rotary is None:
+        if given is not None:
+            raise ValueError("input_positions is for rotary=, and expected one, got None.")
+        return query, key
+    if given is not None:
+        given = arguments.positions("input_positions", given)
+        of_queries = of_keys = arguments.broadcast("input_positions", given, query.shape[:-2])
+    elif counted is not None:
+        of_queries = of_keys = jnp.maximum(counted, 0)
+    else:
+        of_keys = jnp.arange(kv_len := key.shape[-3], dtype=jnp.int32)
+        of_queries = jnp.arange(kv_len - query.shape[-3], kv_len, dtype=jnp.int32)
+    return rotate(rotary, query, of_queries), rotate(rotary, key, of_keys)
+
+
+def rotate(rotary: Rotary, x: Array, positions: Array) -> Array:
+    positions = jnp.broadcast_to(positions, x.shape[:-2])
+    if closures.is_nnx(rotary, "RoPE"):
+        # It takes one row of positions, for the second last axis.
+        by_head = x.reshape(-1, *x.shape[-2:]).swapaxes(0, 1)
+        result = rotary(by_head, positions.ravel()).swapaxes(0, 1).reshape(x.shape)
+    else:
+        result = rotary(x, positions)
+    if (shape := getattr(result, "shape", type(result).__name__)) != x.shape:
+        raise ValueError(f"rotary must keep its input's shape {x.shape}, got {shape}.")
+    return result.astype(x.dtype)
+
+
+def _weights(call: PositionedCall, query: Array, cache: KVCache | None) -> Array:
+    if cache is None:
+        return call.weights(query)
+    if cache.ring:
+        raise ValueError("sow_weights must be False with a ring, whose keys are out of order.")
+    return call.weights(query)[..., : cache.capacity]

@@ -1,0 +1,68 @@
+"""Picks the entries of one call's tokens from arrays that cover a longer sequence."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from jaxmask._src.core.arrays import is_traced, pad_axis, with_rank
+from jaxmask._src.core.sizes import Sizes, batch_first_hint, require_batch
+
+
+class Selection:
+    """Knows the index in the sequence of each query and key, and the sequence's length so far."""
+
+    def __init__(
+        self,
+        queries: Int32[Array, "*batch T"],
+        keys: Int32[Array, "*batch S"],
+        length: Int32[Array, "*batch"],
+    ) -> None:
+        self.queries, self.keys, self._length = queries, keys, length
+        # The rows for which an array has turned out too short, where tracing could not raise.
+        self.uncovered: Bool[Array, "*batch"] | bool = False
+
+    def of_queries(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
+        """`values` has `rank` dims after its batch. It may be for this call's queries already."""
+        if values.shape[axis] == self.queries.shape[-1]:
+            return values
+        return self._take(name, values, self.queries, axis, rank)
+
+    def of_keys(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
+        return self._take(name, values, self.keys, axis, rank)
+
+    def of_pairs(self, name: str, values: Array) -> Array:
+        """For an array that broadcasts to `(*batch, heads, queries, keys)`."""
+        *batch, tokens = self.queries.shape
+        if values.ndim > 1 and 1 != values.shape[-2] < tokens:  # Known even when traced.
+            raise ValueError(
+                f"{name} has shape {values.shape}: expected an entry for each of the {tokens} "
+                f"queries on axis -2.{batch_first_hint(name, values.shape, tuple(batch))}"
+            )
+        values = jnp.asarray(values).reshape((1,) * (3 - values.ndim) + values.shape)
+        if values.shape[-2] != 1:
+            values = self.of_queries(name, values, -2, 3)
+        return values if values.shape[-1] == 1 else self.of_keys(name, values, -1, 3)
+
+    def sizes_for(self, shape: tuple[int, ...]) -> Sizes:
+        """The sizes that an array over pairs stands for. It may cover any tokens to come."""
+        *batch, tokens = self.queries.shape
+        heads, rows, columns = (1, 1, 1, *shape)[-3:]
+        return Sizes(tuple(batch), heads, max(rows, tokens), columns)
+
+    def require(self, name: str, shape: tuple[int, ...], axis: int) -> None:
+        """Checks that `axis` of an array has an entry for every token so far."""
+        if is_traced(too_short := self._length > shape[axis]):
+            self.uncovered |= too_short
+        elif too_short.any():
+            raise ValueError(
+                f"{name} has shape {shape}: expected an entry for each of the "
+                f"{self._length.max()} tokens so far, padding included, on axis {axis}."
+            )
+
+    def _take(self, name: str, values: Array, indices: Array, axis: int, rank: int) -> Array:
+        self.require(name, values.shape, axis)
+        require_batch(f"{name} has shape {values.shape}", values.shape[:-rank], indices.shape[:-1])
+        indices = jnp.expand_dims(indices, [n for n in range(-rank, 0) if n != axis])
+        values = with_rank(values, indices.ndim)
+        if not values.shape[axis]:  # Nothing has been appended, so every slot is hidden.
+            values = pad_axis(values, axis, 1)
+        return jnp.take_along_axis(values, jnp.maximum(indices, 0), axis, mode="clip")

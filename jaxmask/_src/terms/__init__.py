@@ -1,0 +1,1 @@
+"""The five terms: all that the planner and the backends know of a mask."""

@@ -1,0 +1,1 @@
+"""Users' functions, as steps that can be compared, cut and replayed."""

@@ -1,1 +1,0 @@
-"""A seeded differential fuzzer: `python -m tests.fuzz --help`."""

@@ -1,0 +1,127 @@
+"""Runs the real kernels on a CPU, in Pallas's interpreter, which raises on any race that it sees.
+
+The interpreter lacks a few instructions and reports races that are none; mending that takes
+JAX's private modules.
+"""
+
+import contextlib
+from unittest import mock
+
+import jax
+from jax._src.pallas.mosaic_gpu import core, primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxmask._src.backends.gpu.common import combine, fusing, intrinsics, layout, tile_scheduler
+from jaxmask._src.backends.gpu.sm90 import dq_zeroing, wgmma
+
+_copy = plgpu.copy_smem_to_gmem
+_SHARED = shared_memory.get_memory_space_idx(core.MemorySpace.SMEM)
+
+
+def _copy_or_add(source, destination, predicate=True, reduction_op=None, commit_group=True):
+    if reduction_op is None:
+        _copy(source, destination, commit_group=commit_group)
+    else:
+        assert reduction_op == "add"
+        value = source[...]
+        pl.when(predicate)(lambda: _add(destination, value))
+
+
+def _add(destination, value, optimized=True):
+    destination[...] += value
+
+
+def _store_accumulator(accumulator, value):
+    jax.ref.set(accumulator, ..., value)
+
+
+def _fetch_add(counter, amount):
+    number = counter[0]
+    counter[0] = number + amount
+    return number
+
+
+def _store_column_sums(x, totals):
+    totals[...] = x.reshape(4, 16, -1).sum(1)
+
+
+def _start_transposed(left, right, transforms, ones):
+    sums = () if ones is None else (left[...].astype("float32").sum(0) * ones[...].min(),)
+    return jax.numpy.dot(left[...].T, right[...], preferred_element_type="float32"), *sums
+
+
+def _store_strips(x, last, strips):
+    strips[...] = jax.numpy.vstack([x.T, last])
+
+
+def _load_strips(strips):
+    return strips[...][:-1].T, strips[...][-1]
+
+
+def _gather_rows(table, indices):
+    return jax.numpy.where(indices[:, None] < 0, 0, table[...][indices])
+
+
+def _column_of_thread(width):
+    return jax.lax.broadcasted_iota("int32", (64, width), 1) & 0b110
+
+
+_COUNTERS = {
+    "warp_acquire_add": _fetch_add,
+    "warp_release_add": _fetch_add,
+    # Blocks run one after another, so none finds a tile that another is still zeroing.
+    "wait_for": lambda counter, least: None,
+}
+_INTRINSICS = {
+    "fetch_increment": lambda counter, mailbox: _fetch_add(counter, 1),
+    "column_of_thread": _column_of_thread,
+    "any_in_warp": lambda flags: flags.any(),
+    "store_column_sums": _store_column_sums,
+    "store_strips": _store_strips,
+    "load_strips": _load_strips,
+    "widened": lambda x: jax.lax.optimization_barrier(x).astype("float32"),
+    "low_bytes": lambda x: x.astype("int8"),
+    "gather_rows": _gather_rows,
+}
+
+
+def _not_interpreted(function):
+    return plgpu.force_gpu_interpret_mode(None)(function)
+
+
+def _only_in_shared_memory(method):
+    """Atomic adds to global memory are no races, nor are registers whose names recur."""
+    check = getattr(GPURaceDetectionState, method)
+
+    def checked(self, thread, clock, buffer, *args, **kwargs):
+        if buffer.memory_space_id == _SHARED:
+            check(self, thread, clock, buffer, *args, **kwargs)
+
+    return mock.patch.object(GPURaceDetectionState, method, checked)
+
+
+@contextlib.contextmanager
+def interpreted():
+    gpu_callbacks.reset_gpu_interpret_mode_state()  # An earlier failure would linger.
+    with (
+        mock.patch.object(plgpu, "copy_smem_to_gmem", _copy_or_add),
+        mock.patch.object(plgpu, "atomic_add", _add),
+        mock.patch.object(fusing, "why_not_fusible", _not_interpreted(fusing.why_not_fusible)),
+        mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
+        _only_in_shared_memory("check_read"),
+        _only_in_shared_memory("check_write"),
+        mock.patch.multiple(intrinsics, **_INTRINSICS),
+        mock.patch.multiple(dq_zeroing, **_COUNTERS),
+        mock.patch.object(wgmma, "start_transposed", _start_transposed),
+        # It cannot reshape a reference.
+        mock.patch.object(layout, "bundled", lambda tables: (tables, lambda same: same)),
+        mock.patch.object(combine, "multiprocessors", lambda: 4),
+        # A single block takes several items even at small sizes, and needs no atomic counter.
+        mock.patch.object(tile_scheduler, "multiprocessors", lambda: 1),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield
+        jax.effects_barrier()

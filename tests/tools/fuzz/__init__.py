@@ -1,0 +1,1 @@
+"""A seeded differential fuzzer: `python -m tests.tools.fuzz --help`."""
