@@ -1,5 +1,6 @@
 """The backward pass: lays out the operands, and runs the kernels of one `Strategy`."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxmask._src.backends.gpu.common.anchors import Anchors
@@ -31,14 +32,14 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
     zeroed = without_padding_tokens(query, key, value, visibility)
     cleared = BackwardInputs.of(*zeroed, without_padding(saved.d_out, visibility.by_query))
 
-    dq, d_operands = None, {}
+    dq, d_operands, dq_dtype = None, {}, saved.dq_dtype(query)
     if strategy is not Strategy.SINGLE_PASS:
         kind = tiles.Kind.of(visibility, heads // kv_heads, scoring.is_plain)
         shape, together = tiles.backward_dq_tile(kind)
         operands = OperandGradients.of(by_query, sizes, shape, reproducible)
         block_list, anchors = visibility.block_list(shape), Anchors.of(saved, cleared.k)
         own = cleared._replace(stats=stats)
-        dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands)
+        dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands, dq_dtype)
         d_operands = operands.collect()
 
     shape = tiles.BANDED_TILE if strategy is Strategy.BANDED else tiles.backward_tile(dim)
@@ -50,10 +51,10 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
         accumulated, dk, dv = backward_dkv(inputs, visibility, shape, scoring, operands, strategy)
         if accumulated is not None:
             scale = jnp.atleast_1d(jnp.float32(scoring.scale(1)))
-            dq = backward_postprocess(accumulated, Anchors.of(saved, inputs.k), scale, inputs.q)
+            like = jax.ShapeDtypeStruct(inputs.q.shape, dq_dtype)
+            dq = backward_postprocess(accumulated, Anchors.of(saved, inputs.k), scale, like)
     d_operands |= operands.collect()
     assert dq is not None
 
     dq, dk, dv = (d[*map(slice, x.shape)] for d, x in ((dq, query), (dk, key), (dv, value)))
-    dq = dq.astype(saved.dq_dtype(query))  # These kernels have rounded it all the same.
     return dq, dk, dv, tuple(map(d_operands.get, range(len(saved.wanted))))

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -49,6 +50,7 @@ def backward_dq(
     together: int,
     scoring: Scoring,
     operands: OperandGradients,
+    dq_dtype: jnp.dtype,
 ) -> tuple[Array, Array]:
     """Gives dQ and the queries' statistics, which it makes if the inputs have only their sources.
 
@@ -64,6 +66,8 @@ def backward_dq(
 
     # Wide heads leave no room for a staging buffer, and the widest none for a second of values.
     room = (96 if makes_stats or dims > 384 else 128) << 10
+    is_rounded = dq_dtype == q.dtype
+    tokens = q.shape[1] if is_rounded else block_list.row_tiles * rows
     refs = _Refs(
         q=q,
         queue=ItemQueue.of(own(inputs), dims, consumers),
@@ -73,8 +77,8 @@ def backward_dq(
         anchors=anchors,
         block_list=block_list,
         scoring=layout.laid_out(scoring, block_list.shape),
-        dq=layout.output_like(q),
-        staging=staging_for(q, consumers, most=64) if dims <= 256 else None,
+        dq=jax.ShapeDtypeStruct((len(q), tokens, *q.shape[2:]), dq_dtype),
+        staging=staging_for(q, consumers, most=64) if dims <= 256 and is_rounded else None,
         made_stats=stats.output if makes_stats else None,
         own_stats=plgpu.SMEM((consumers, len(STATS), ROWS), jnp.float32) if makes_stats else None,
     )
@@ -139,7 +143,11 @@ class _Kernel(NamedTuple):
         row_sums, dq = pl.run_scoped(accumulate, accumulator(refs.dq.shape[3]))
         correct = correct or anchors.load(*place, anchors.find(*place))
         dq = correct(dq, row_sums.sum(axis=1)) * scorer.scale
-        if refs.staging is None:  # The buffer of the queries carries dQ out.
+        if refs.dq.dtype != refs.q.dtype:  # Shared memory has no room to stage float32.
+            own.release(share.slot)
+            refs.dq[share.tokens] = dq
+            finish_sending()  # The next item overwrites the statistics.
+        elif refs.staging is None:  # The buffer of the queries carries dQ out.
             send(Parcel(dq, own.buffers[0].at[share.slot, consumer], refs.dq.at[share.tokens]))
             finish_sending()
             own.release(share.slot)

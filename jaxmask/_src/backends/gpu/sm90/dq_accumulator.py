@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from jaxmask._src.backends.gpu.common import intrinsics, layout
+from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.anchors import Anchors
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, matrix_of, per_row_of
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
@@ -51,9 +51,12 @@ class _Refs(NamedTuple):
 
 
 def backward_postprocess(
-    accumulated: DqAccumulator, anchors: Anchors, scale: Float[Array, "#batch"], q: Query
+    accumulated: DqAccumulator,
+    anchors: Anchors,
+    scale: Float[Array, "#batch"],
+    dq: jax.ShapeDtypeStruct,
 ) -> Query:
-    batch, tokens, heads, dim = q.shape
+    batch, tokens, heads, dim = dq.shape
     grid = batch, tile_count(tokens, ROWS), heads
 
     def body(refs: _Refs) -> None:
@@ -70,5 +73,5 @@ def backward_postprocess(
         finish_sending()
 
     frozen = accumulated._replace(states=jax.freeze(accumulated.states))
-    refs = _Refs(frozen, anchors, scale, layout.output_like(q), matrices((ROWS, dim), q.dtype))
+    refs = _Refs(frozen, anchors, scale, dq, matrices((ROWS, dim), dq.dtype))
     return launch(body, refs, "jaxmask_backward_postprocess", math.prod(grid)).dq
