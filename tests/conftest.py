@@ -83,7 +83,13 @@ def _parameters(name, option):
 
 
 @pytest.fixture
-def implementation(request):
+def always_tiled():
+    with backends.always_tiled():
+        yield
+
+
+@pytest.fixture
+def implementation(request, always_tiled):
     """Each backend's name in turn."""
     is_without_gpu = any(map(request.node.get_closest_marker, ("interpreter", "emulator")))
     with backends.without_gpu(request.param) if is_without_gpu else contextlib.nullcontext():
@@ -106,7 +112,9 @@ def backend(implementation, dtype, record_property):
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(request):
+    if request.path.parent.name in ("backends", "sharding"):
+        request.getfixturevalue("always_tiled")
     chex.clear_trace_counter()  # It counts by a function's source, which a test's cases share.
     compiling.forget_programs_if_crowded()
 

@@ -1,5 +1,7 @@
 """What the suite knows of a backend, all of it from the registry."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 
 from jaxmask._src.backends import registry
@@ -34,6 +36,11 @@ def without_gpu(name):
     from tests.support.interpreter import interpreted
 
     return interpreted()
+
+
+def always_tiled():
+    """Small calls would run the reference's formula, which is tested under its own name."""
+    return mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1)
 
 
 def dtype_of(name):

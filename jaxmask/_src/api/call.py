@@ -63,6 +63,7 @@ class Call:
             is_dense = 0 in sizes.shape or choice.backend.is_dense
             stand_in = named("reference" if is_dense else "blockwise")
             choice = Choice(stand_in, "an operand is empty", choice.platform)
+        choice = choice._replace(is_small=choice.backend.is_small(choice.platform, *sizes[2:]))
         call = cls(operands, as_mask(mask), checked, sizes, choice)
         require_one_reading(call.mask, sizes)
         call._require_room()

@@ -117,8 +117,8 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
     call = Call.check((query, key, value), mask, options)
     sizes, choice = call.sizes, call.choice
     report = functools.partial(Explanation, choice.backend.name, choice.reason)
-    shape = choice.backend.forward_tile(choice.platform, jax.eval_shape(Call.bind, call))
-    if choice.backend.is_dense:
+    shape = choice.runs.forward_tile(choice.platform, jax.eval_shape(Call.bind, call))
+    if choice.runs.is_dense:
         return report(shape[:2], 0, 0 if 0 in sizes.shape else sizes.batch, 0)
     if is_traced(call.mask):
         return report(shape[:2], None, None, None)

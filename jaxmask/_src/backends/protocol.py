@@ -122,6 +122,10 @@ class Backend(ABC):
         """Why it cannot serve the call, as a clause; None if it can."""
         return None
 
+    def is_small(self, platform: str, q_len: int, kv_len: int) -> bool:
+        """Whether the call is faster as one tile, by the reference's formula, than in its passes."""
+        return False
+
     @abstractmethod
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         """The tile that `explain` counts in. The arrays are only shapes."""

@@ -1,5 +1,7 @@
 """Dense attention, written to be obviously right. Quadratic; differentiable to any order."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -25,17 +27,17 @@ class Reference(Backend):
 def attend(inputs: Inputs) -> tuple[Output, PerQuery]:
     query, _, value, visibility, scoring = inputs
     weights, lse = softmax(score(-jnp.inf, inputs), scoring)
-    v = _for_each_head(value.astype(weights.dtype), query, visibility)
-    out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
+    v = _by_head(without_padding(value, visibility.by_key), weights.dtype)
+    out = _product("bhts,bhsd->bhtd", weights, v).swapaxes(1, 2)
     return without_padding(out.astype(query.dtype), visibility.by_query), lse.swapaxes(1, 2)
 
 
 def score(fill: float, inputs: Inputs) -> Scores:
     query, key, _, visibility, scoring = inputs
     dtype = accumulator_dtype(query.dtype)
-    q = without_padding(query.astype(dtype), visibility.by_query)
-    k = _for_each_head(key.astype(dtype), query, visibility)
-    scaled = scoring.scaled(lambda q: jnp.einsum("bthd,bshd->bhts", q, k, precision="highest"), q)
+    q = _by_head(without_padding(query, visibility.by_query), dtype)
+    k = _by_head(without_padding(key, visibility.by_key), dtype)
+    scaled = scoring.scaled(lambda q: _product("bhtd,bhsd->bhts", q, k), q)
     return finish(scaled, visibility, scoring, fill)
 
 
@@ -63,5 +65,15 @@ def softmax(scores: Scores, scoring: Scoring) -> tuple[Scores, Float[Array, "bat
     return scoring.drop(jnp.where(scores == -jnp.inf, 0, exponentials / total)), lse[..., 0]
 
 
-def _for_each_head(x: Array, query: Array, visibility: Visibility) -> Array:
-    return without_padding(x, visibility.by_key).repeat(query.shape[2] // x.shape[2], axis=2)
+def _by_head(x: Float[Array, "batch n heads dim"], dtype: Any) -> Float[Array, "batch heads n dim"]:
+    return x.astype(dtype).swapaxes(1, 2)
+
+
+def _product(
+    spec: str, left: Float[Array, "batch heads T n"], right: Float[Array, "batch kv_heads S dim"]
+) -> Float[Array, "batch heads T m"]:
+    """The heads that share a key head are stacked, so that its keys and values need no copy."""
+    (batch, heads, q_len, n), kv_heads = left.shape, right.shape[1]
+    stacked = left.reshape(batch, kv_heads, heads * q_len // max(kv_heads, 1), n)
+    product = jnp.einsum(spec, stacked, right, precision="highest")
+    return product.reshape(batch, heads, q_len, product.shape[3])

@@ -25,10 +25,15 @@ class Choice(NamedTuple):
     reason: str
     platform: str
     is_automatic: bool = False
+    is_small: bool = False
+
+    @property
+    def runs(self) -> Backend:
+        return named("reference") if self.is_small else self.backend
 
     @functools.cache  # noqa: B019 (There are few choices, and equal ones must give equal passes.)
     def passes(self, reproducible: bool = False) -> Passes | Functions:
-        own = self.backend.passes(self.platform, reproducible)
+        own = self.runs.passes(self.platform, reproducible)
         if isinstance(own, Functions):
             return own
         if self.is_automatic and self.backend.needs_cuda:

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxmask as jm
 from tests.support import oracle
-from tests.support.backends import needs_cuda
+from tests.support.backends import always_tiled, needs_cuda
 from tests.support.checks import dropout_pattern, with_gradients
 from tests.support.compiling import quick_jit
 from tests.tools.fuzz import noise
@@ -41,6 +41,7 @@ def program(case):
     fixed = {name: x for name, x in case.options.items() if type(x) in (bool, int, float)}
     traced = {name: x for name, x in case.options.items() if name not in fixed}
 
+    @always_tiled()
     def run(x, mask, traced):
         if case.form:
             mask = getattr(mask, case.form)(T, S, batch=batch, heads=heads)

@@ -9,9 +9,15 @@ from jaxmask._src.backends.blockwise.tiles import blockwise_tile
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes
 from jaxmask._src.planning.block_list import TileShape, Visibility
 
+# Up to here, a CPU loses more to loops and to computing the scores twice than it gains by skipping.
+MOST_SMALL_TOKENS = 384
+
 
 class Blockwise(Backend):
     name = "blockwise"
+
+    def is_small(self, platform: str, q_len: int, kv_len: int) -> bool:
+        return platform == "cpu" and max(q_len, kv_len) <= MOST_SMALL_TOKENS
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         return blockwise_tile(platform, inputs.visibility.q_len, inputs.visibility.kv_len)

@@ -1,0 +1,34 @@
+"""On a CPU, a small call is one tile."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxmask as jm
+from tests.support import data, rules
+from tests.support.checks import Backend
+from tests.support.errors import array
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+@pytest.mark.parametrize("name", [None, "blockwise"])
+@pytest.mark.parametrize(("T", "S", "loops"), [(8, 8, False), (1, 384, False), (1, 385, True)])
+def test_only_larger_calls_have_loops(name, T, S, loops):
+    def loss(q, k):
+        return jm.attention(q, k, k, jm.causal(), implementation=name).sum()
+
+    program = jax.jit(jax.grad(loss)).lower(array(2, T, 2, 8), array(2, S, 2, 8)).as_text()
+    assert ("stablehlo.while" in program) == loops
+
+
+def test_explain_counts_one_tile_for_each_sequence():
+    report = jm.explain(*[array(3, 300, 2, 8)] * 3, jm.causal())
+    assert (report.implementation, report.tile_shape) == ("blockwise", (300, 300))
+    assert (report.full_tiles, report.partial_tiles, report.skipped_tiles) == (0, 3, 0)
+
+
+def test_gradients_under_offsets_are_as_accurate_as_in_a_long_call(record_property):
+    backend, rule = Backend(None, jnp.bfloat16, record_property), rules.causal()
+    x = data.with_offsets(backend.inputs(128, heads=2), q=4, k=4, v=4)
+    backend.assert_gradients_within(0.01, backend.run(x, rule.mask()), rule, x)
