@@ -9,11 +9,13 @@ from jaxmask._src.api.attention import attention
 from jaxmask._src.api.dense import apply_mask, attention_weights, masked_scores
 from jaxmask._src.api.explain import Explanation, explain
 from jaxmask._src.api.jax_nn import dot_product_attention
+from jaxmask._src.api.merge import merge
 from jaxmask._src.api.plan import Plan
 from jaxmask._src.cache.kv_cache import KVCache
 from jaxmask._src.flax.attention_fn import attention_fn
 from jaxmask._src.masks.arbitrary import from_array, from_fn
 from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.blocks import blocks
 from jaxmask._src.masks.packed import PackedMask
 from jaxmask._src.masks.padding import padding
 from jaxmask._src.masks.positional import causal, chunked, prefix, sliding_window, window
@@ -36,6 +38,7 @@ __all__ = [
     "attention_weights",
     "balance",
     "balanced_positions",
+    "blocks",
     "causal",
     "chunked",
     "dot_product_attention",
@@ -44,6 +47,7 @@ __all__ = [
     "from_attention_mask",
     "from_fn",
     "masked_scores",
+    "merge",
     "padding",
     "prefix",
     "preprocess_causal_mask",

@@ -48,8 +48,13 @@ def test_broadcast_arrays_and_biases_are_not_expanded(name, half):
 
 @pytest.mark.parametrize(
     "make_mask",
-    [lambda ids: jm.sliding_window(1024) & jm.segments(ids), lambda _: jm.causal()],
-    ids=["window_over_documents", "causal"],
+    [
+        lambda ids: jm.sliding_window(1024) & jm.segments(ids),
+        lambda _: jm.causal(),
+        lambda _: jm.from_fn(lambda b, h, p, r: (p - r) % 3 == 0) & jm.sliding_window(256),
+        lambda ids: jm.causal() & jm.blocks(ids.reshape(-1, 125)[:, :16], 125),
+    ],
+    ids=["window_over_documents", "causal", "function_under_a_window", "blocks"],
 )
 def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(name, half, make_mask):
     small, large = (temporary_bytes(make_mask, n, name, half) for n in (100_000, 1_000_000))

@@ -25,8 +25,8 @@ class Toy(Backend):
 
 
 def forward(inputs):
-    out, lse = reference.attend(inputs)
-    row_max = jnp.maximum(lse, jnp.finfo(lse.dtype).min)
+    out, lse, greatest = reference.attend(inputs)
+    row_max = jnp.maximum(greatest if inputs.scoring.wants_max else lse, jnp.finfo(lse.dtype).min)
     correction = None
     if inputs.scoring.wants_correction:
         remainder = remainder_of(out.astype(jnp.float32), out.dtype)
@@ -41,7 +41,8 @@ def backward(inputs, saved):
         arrays = zip(mod.arrays if mod else (), shifts, strict=True)
         arrays = [x if shift is None else x + shift for x, shift in arrays]
         scoring = replace(inputs.scoring, score_mod=mod and mod.with_arrays(arrays))
-        return reference.attend(inputs._replace(query=query, key=key, value=value, scoring=scoring))
+        moved = inputs._replace(query=query, key=key, value=value, scoring=scoring)
+        return reference.attend(moved)[:2]
 
     (_, lse), pull_back = jax.vjp(attend, inputs.query, inputs.key, inputs.value, saved.wanted)
     return pull_back((saved.d_out, jnp.zeros_like(lse) if saved.d_lse is None else saved.d_lse))

@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 
 from jaxmask._src.api import plan
 from jaxmask._src.core.sizes import Sizes
-from jaxmask._src.planning.block_list import MAX_RUNS, TileShape, column_tile, must_check
+from jaxmask._src.planning.block_list import TileShape, column_tile, must_check
+from jaxmask._src.planning.planner import MAX_RUNS
 from jaxmask._src.terms import terms
 from tests.support import census, rules
 from tests.support.compiling import quick_jit
-from tests.support.data import documents, holes, integers, patches
-from tests.support.strategies import BATCH, HEADS, expressions, pair_masks
+from tests.support.data import block_indices, documents, holes, integers, patches
+from tests.support.strategies import BATCH, HEADS, chosen_blocks, expressions, pair_masks
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -79,8 +80,9 @@ class Tiles:
             rows=lambda x: x[..., None],
             columns=lambda x: x[..., None, :],
             bits=lambda words: unpack(words)[..., : self.padded_shape[3]],
+            band=lambda words: unpack(words).take(range(self.padded_shape[3]), -1, mode="wrap"),
         )
-        return self._split(spread.visible(0, np.arange(self.padded_shape[3])))
+        return self._split(np.asarray(spread.visible(0, np.arange(self.padded_shape[3]))))
 
     def assert_sound(self):
         assert not self.some[self.kinds == census.SKIPPED].any(), "a visible pair is skipped"
@@ -127,6 +129,58 @@ def test_random_expressions_with_arrays_and_functions_are_planned_soundly(by_key
     rule = combine(data.draw(pair_masks(T, S)), data.draw(expressions(T, S, max_leaves=3)))
     assume(rule.is_clear(T, S, (BATCH,), HEADS))
     Tiles(rule, T, S, TileShape(data.draw(st.integers(2, 7)), 32, by_key)).assert_sound()
+
+
+@pytest.mark.parametrize("by_key", [pytest.param(False, marks=slow), True], ids=WAYS)
+@settings(max_examples=5)
+@given(data=st.data())
+def test_random_expressions_with_blocks_are_planned_soundly(by_key, data):
+    T, S = 14, 19
+    combine = data.draw(st.sampled_from([operator.and_, operator.or_, lambda a, b: ~a & b]))
+    rule = combine(data.draw(chosen_blocks(T, S)), data.draw(expressions(T, S, 2, False)))
+    shape = TileShape(data.draw(st.integers(2, 7)), data.draw(st.integers(2, 7)), by_key)
+    Tiles(rule, T, S, shape).assert_sound()
+
+
+def chosen(*leading, size, n=3):
+    return rules.blocks(block_indices(*leading, 64, 64, size=size, n=n), size)
+
+
+TIGHT_BLOCKS = {
+    "tiles_under_causal": rules.causal() & chosen(BATCH, HEADS, size=8),
+    "ragged": chosen(BATCH, 1, size=(3, 5), n=9),
+    "beside_a_window": rules.sliding_window(20) | chosen(size=16, n=1),
+    "inverse": ~chosen(size=(8, 20)),
+    "two": chosen(size=8) | chosen(1, HEADS, size=16, n=1),
+}
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[slow] * (n > 1)) for n, x in enumerate(TIGHT_BLOCKS)]
+)
+def test_blocks_are_planned_exactly(name, by_key):
+    tiles = Tiles(TIGHT_BLOCKS[name], 64, 64, TileShape(8, 4, by_key))
+    tiles.assert_sound()
+    tiles.assert_tight()
+
+
+@slow
+@both_ways
+def test_blocks_beside_more_runs_than_a_block_list_can_store(by_key):
+    valid = np.arange(tokens := 8 * MAX_RUNS) // 2 % 2 == 0
+    listed = rules.blocks(block_indices(tokens, tokens, size=6, n=2), 6)
+    rule = rules.padding(valid, q_valid=valid) | listed
+    Tiles(rule, tokens, tokens, TileShape(2, 2, by_key), batch=1, heads=1).assert_sound()
+
+
+@both_ways
+@pytest.mark.parametrize("width", [pytest.param(16, marks=slow), 64])
+def test_a_function_under_a_window_has_bits_for_the_band_alone(width, by_key):
+    rule = rules.from_fn(stripes, np.array([64, 50])) & rules.causal() & rules.window(90, 7)
+    tiles = Tiles(rule, 300, 330, TileShape(16, width, by_key))
+    tiles.assert_sound()
+    assert tiles.block_list.clauses[1].words.shape[2] == 3
 
 
 TOKENS = 61

@@ -9,8 +9,11 @@ SKIPPED, PARTIAL, FULL = range(3)
 
 def tile_kinds(block_list, column_tiles):
     """Of shape `(batch, heads, row_tiles, column_tiles)`."""
-    entries, stops = (
-        np.asarray(x)[..., None] for x in (block_list.run_entries, block_list.run_stops)
-    )
-    columns, kinds = np.arange(column_tiles), np.where(entries & ALL_CLAUSES, PARTIAL, FULL)
-    return np.where((entries >> CLAUSE_BITS <= columns) & (columns < stops), kinds, SKIPPED).max(-2)
+    kinds = np.full((*block_list.step_counts.shape, column_tiles), SKIPPED)
+    entries, stops = np.asarray(block_list.run_entries), np.asarray(block_list.run_stops)
+    for *lead, row, run in np.argwhere(stops > entries >> CLAUSE_BITS):
+        entry, stop = entries[*lead, row, run], stops[*lead, row, run]
+        if block_list.first_runs is not None:
+            row = (np.asarray(block_list.first_runs[*lead]) <= run).sum() - 1
+        kinds[*lead, row, entry >> CLAUSE_BITS : stop] = PARTIAL if entry & ALL_CLAUSES else FULL
+    return kinds

@@ -42,6 +42,13 @@ def integers(stop, *shape, seed=0):
     return np.random.default_rng(seed).integers(stop, size=shape)
 
 
+def block_indices(*shape, size, n, seed=0):
+    """For `(..., T, S)` pairs, with repeats and with -1."""
+    *leading, T, S = shape
+    rows, columns = map(int, np.broadcast_to(size, 2))
+    return integers(-(-S // columns) + 1, *leading, -(-T // rows), n, seed=seed) - 1
+
+
 def holes(*shape, seed=0):
     """False for about a fifth of the tokens."""
     return integers(5, *shape, seed=seed) > 0

@@ -194,6 +194,15 @@ def from_array(grid, array):
     return np.asarray(array) == 1
 
 
+@_meaning_of_mask
+def blocks(grid, indices, size):
+    (rows, columns), indices = np.broadcast_to(size, 2), np.asarray(indices)
+    lists = indices[..., np.arange(grid.T) // rows, None, :]
+    visible = (lists == (np.arange(grid.S) // columns)[:, None]).any(-1)
+    groups = visible.shape[-3] if visible.ndim > 2 else 1
+    return visible.repeat(grid.heads // groups, -3) if groups > 1 else visible
+
+
 def from_attention_mask(attention_mask, cache_positions):
     def on(grid):
         beyond = grid.S - attention_mask.shape[-1]

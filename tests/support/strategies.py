@@ -74,9 +74,19 @@ def pair_masks(T, S):
     flags = seeds.map(lambda seed: data.holes(BATCH, S, seed=seed))
     return st.one_of(
         st.builds(rules.from_array, arrays),
+        chosen_blocks(T, S),
         st.builds(rules.from_fn, st.just(_stripes), periods),
         st.builds(rules.from_fn, st.just(_looked_up), flags),
     )
+
+
+def chosen_blocks(T, S):
+    def rule(leading, size, n, seed):
+        return rules.blocks(data.block_indices(*leading, T, S, size=size, n=n, seed=seed), size)
+
+    leading = st.sampled_from([(), (BATCH, 1), (1, HEADS), (BATCH, HEADS)])
+    size = st.tuples(st.integers(1, T // 2), st.integers(1, S // 2))
+    return st.builds(rule, leading, size, st.integers(0, 4), st.integers(0, 99))
 
 
 def expressions(T, S, max_leaves=5, with_pairs=True):

@@ -41,13 +41,13 @@ FAULTS = {
         "backends/test_masks.py::test_short_rows[blockwise-chunked]",
     ),
     "tile_with_one_visible_key_skipped": Fault(
-        "planning/block_list.py",
+        "planning/planner.py",
         "last // width + 1, 0)",
         "(last - 1) // width + 1, 0)",
         _PLANS,
     ),
     "span_tile_with_one_hidden_key_taken_as_full": Fault(
-        "planning/block_list.py",
+        "planning/planner.py",
         "(last.min((2, 4)) + 1) // width",
         "(last.min((2, 4)) + 2) // width",
         _PLANS,
@@ -63,7 +63,7 @@ FAULTS = {
         "test_ids_that_no_key_has_see_nothing_though_some_share_a_hash[pallas]",
     ),
     "merged_runs_left_unchecked": Fault(
-        "planning/block_list.py",
+        "planning/planner.py",
         "[..., :most] | ALL_CLAUSES",
         "[..., :most]",
         "planning/test_planner.py::test_more_runs_than_a_block_list_can_store",

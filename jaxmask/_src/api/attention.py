@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 import jax
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxmask._src.api.call import Call
+from jaxmask._src.api.merge import merged
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
@@ -26,6 +28,7 @@ def attention(
     mask: Mask | ArrayLike | None = None,
     *,
     return_lse: Literal[False] = False,
+    return_max: Literal[False] = False,
     **options: Any,
 ) -> Array: ...
 @overload
@@ -35,9 +38,10 @@ def attention(
     value: Any,
     mask: Mask | ArrayLike | None = None,
     *,
-    return_lse: Literal[True],
+    return_lse: bool = False,
+    return_max: bool = False,
     **options: Any,
-) -> tuple[Array, Array]: ...
+) -> tuple[Array, ...]: ...
 def attention(  # pyright: ignore[reportInconsistentOverload]
     query: Float[Array, "*batch T heads dim"],
     key: Float[Array, "*batch S kv_heads dim"],
@@ -53,13 +57,11 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     dropout_rng: Array | None = None,
     broadcast_dropout: bool = False,
     return_lse: bool = False,
+    return_max: bool = False,
     reproducible: bool = False,
     precision: lax.PrecisionLike = None,
     implementation: Implementation | None = None,
-) -> (
-    Float[Array, "*batch T heads value_dim"]
-    | tuple[Float[Array, "*batch T heads value_dim"], Float[Array, "*batch T heads"]]
-):
+) -> Float[Array, "*batch T heads value_dim"] | tuple[Array, ...]:
     """Exact softmax attention that costs only what `mask` leaves visible.
 
     Query head `h` uses key head `h // (heads // kv_heads)`. A query that sees nothing gives
@@ -82,6 +84,8 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
         dropout_rng: The random key that sets the pattern, which is the same on every backend.
         broadcast_dropout: Whether all sequences and heads share one pattern.
         return_lse: Whether to return the log of each query's sum of exponentials too, in float32.
+        return_max: Whether to return each query's largest visible score too, after the lse: in
+            float32, `-inf` if it sees nothing, and without a gradient. A sink does not count.
         reproducible: Makes the gradients bitwise equal from run to run; the kernels take longer.
         precision: As for `jnp.einsum`; None follows `jax.default_matmul_precision`. The products
             are at least as accurate as XLA's at that setting.
@@ -96,18 +100,25 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     """
     call = Call.check((query, key, value), mask, locals())
     call.choice.warn_if_slow()
-    out, lse = _attend(call, switch("reproducible", reproducible))
-    return (out, lse) if return_lse else out
+    wants_max = switch("return_max", return_max)
+    out, lse, greatest = _attend(call, switch("reproducible", reproducible), wants_max)
+    asked = [x for x, is_asked in ((lse, return_lse), (greatest, return_max)) if is_asked]
+    return (out, *asked) if asked else out
 
 
 # One `jit` around everything: eager calls compile once, and equal layers are traced once.
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=(1, 2))
 @default_promotion()
-def _attend(call: Call, reproducible: bool) -> tuple[Array, ...]:
+def _attend(call: Call, reproducible: bool, wants_max: bool) -> tuple[Array, ...]:
     attend = call.backend(reproducible).attend
 
-    def compute(inputs: Inputs) -> tuple[Array, Array]:
-        out, lse = attend(inputs)
-        return out, lse.astype(jnp.float32)
+    def compute(inputs: Inputs) -> tuple[Array, ...]:
+        scoring, sinks = inputs.scoring, inputs.scoring.sinks
+        if wants_max:  # A sink joins afterwards, as it would be counted in the max.
+            inputs = inputs._replace(scoring=replace(scoring, sinks=None, wants_max=True))
+        out, lse, greatest = attend(inputs)
+        if wants_max and sinks is not None:
+            out, lse = merged((out, lse), (jnp.zeros((), out.dtype), sinks[:, None]))
+        return out, lse.astype(jnp.float32), lax.stop_gradient(greatest).astype(jnp.float32)
 
-    return call.run(compute, "out", "lse")
+    return call.run(compute, "out", "lse", "lse")

@@ -65,7 +65,7 @@ class Call:
             choice = Choice(stand_in, "an operand is empty", choice.platform)
         choice = choice._replace(is_small=choice.backend.is_small(choice.platform, *sizes[2:]))
         call = cls(operands, as_mask(mask), checked, sizes, choice)
-        require_one_reading(call.mask, sizes)
+        require_one_reading(call.mask, sizes, key.shape[-2])
         call._require_room()
         return call
 

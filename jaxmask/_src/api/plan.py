@@ -17,7 +17,7 @@ from jaxmask._src.masks.base import Batch, Mask, Reach, method_repr
 from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import require_one_reading, spec_of
-from jaxmask._src.planning.block_list import Visibility
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.terms.terms import Term
 
 

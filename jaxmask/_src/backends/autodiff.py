@@ -18,7 +18,7 @@ from jaxmask._src.core.mesh import auto_again, varying
 from jaxmask._src.scores.scoring import Scoring
 
 
-def attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array]:
+def attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array, Array]:
     return _attend(passes, reverse_mode_only(varying(inputs)))
 
 
@@ -28,11 +28,17 @@ def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:
     return lse if scoring.sinks is None else jnp.maximum(lse, scoring.sinks[:, None])
 
 
+def _results(passes: Passes, out: Array, normaliser: Normaliser, scoring: Scoring) -> Any:
+    greatest = normaliser.row_max * passes.unit(scoring)
+    greatest = jnp.where(normaliser.log_sum == -jnp.inf, -jnp.inf, greatest)
+    return out, _lse(passes, normaliser, scoring), greatest
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 @default_promotion()
 def _attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array]:
     out, normaliser, _ = varying(passes.forward(inputs), inputs.query)
-    return out, _lse(passes, normaliser, inputs.scoring)
+    return _results(passes, out, normaliser, inputs.scoring)
 
 
 @default_promotion()
@@ -43,13 +49,13 @@ def _attend_forward(passes: Passes, primals: Any) -> tuple[tuple[Array, Array], 
     scoring = replace(inputs.scoring, wants_correction=inputs.query.dtype.itemsize <= 2)
     attended = guarded(passes.forward, passes.has_forward_mode)(inputs._replace(scoring=scoring))
     out, normaliser, _ = attended = varying(attended, inputs.query)
-    return (out, _lse(passes, normaliser, scoring)), (inputs, attended, wanted)
+    return _results(passes, out, normaliser, scoring), (inputs, attended, wanted)
 
 
 @default_promotion()
 def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> tuple[Inputs]:
     inputs, (out, normaliser, correction), wanted = auto_again(residuals)
-    d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents)
+    d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents[:2])
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, normaliser.log_sum.dtype), wanted)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
     saved, scoring = BackwardArgs(out, d_out, normaliser, correction, d_lse, zeros), inputs.scoring

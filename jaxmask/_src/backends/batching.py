@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxmask._src.backends.protocol import Inputs, Passes, Scores
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.mesh import unvarying
-from jaxmask._src.planning.block_list import Visibility
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 

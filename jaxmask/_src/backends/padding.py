@@ -5,7 +5,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmask._src.backends.protocol import Key, Query, Value
 from jaxmask._src.core.arrays import by_group
-from jaxmask._src.planning.block_list import Visibility
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.terms.terms import Term, real_rows
 
 

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from jaxmask._src.backends.correction import Correction, keys_at, refined
 from jaxmask._src.core.arrays import accumulator_dtype, pad_axis
 from jaxmask._src.core.device import Device
-from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.tracing.program import Program
 
@@ -95,7 +96,7 @@ class Passes(NamedTuple):
 class Functions(NamedTuple):
     """In place of `Passes`, for a backend that JAX can transform by itself."""
 
-    attend: Callable[[Inputs], tuple[Output, PerQuery]]
+    attend: Callable[[Inputs], tuple[Output, PerQuery, PerQuery]]  # With the lse and the max.
     score: Callable[[float, Inputs], Scores]
 
 
@@ -123,7 +124,7 @@ class Backend(ABC):
         return None
 
     def is_small(self, platform: str, q_len: int, kv_len: int) -> bool:
-        """Whether the call is faster as one tile, by the reference's formula, than in its passes."""
+        """Whether the call is faster as one tile, by the reference's formula."""
         return False
 
     @abstractmethod

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 from jaxmask._src.backends.padding import without_padding
 from jaxmask._src.backends.protocol import Backend, Functions, Inputs, Output, PerQuery, Scores
 from jaxmask._src.core.arrays import accumulator_dtype
-from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.terms.terms import dense
 
@@ -24,12 +25,13 @@ class Reference(Backend):
         return Functions(attend, score)
 
 
-def attend(inputs: Inputs) -> tuple[Output, PerQuery]:
+def attend(inputs: Inputs) -> tuple[Output, PerQuery, PerQuery]:
     query, _, value, visibility, scoring = inputs
-    weights, lse = softmax(score(-jnp.inf, inputs), scoring)
+    weights, lse = softmax(scores := score(-jnp.inf, inputs), scoring)
     v = _by_head(without_padding(value, visibility.by_key), weights.dtype)
-    out = _product("bhts,bhsd->bhtd", weights, v).swapaxes(1, 2)
-    return without_padding(out.astype(query.dtype), visibility.by_query), lse.swapaxes(1, 2)
+    out = _product("bhts,bhsd->bhtd", weights, v).swapaxes(1, 2).astype(query.dtype)
+    greatest = lax.stop_gradient(scores).max(-1, initial=-jnp.inf)
+    return without_padding(out, visibility.by_query), lse.mT, greatest.mT
 
 
 def score(fill: float, inputs: Inputs) -> Scores:

@@ -169,7 +169,8 @@ def step(
     else:
         seen = read(after)
     call = call._replace(key=seen.key, value=seen.value, failed=after.overflowed)
-    call = call.selected(Selection(new.indices, seen.indices, cache.appended + tokens))
+    length = cache.appended + tokens
+    call = call.selected(Selection(new.indices, seen.indices, length, not cache.ring))
     assert new.positions is not None
     call = call.positioned(new.positions, seen.positions, heads)
     if seen.positions is None:
@@ -184,7 +185,7 @@ def _check_call(call: PositionedCall, tokens: int, heads: int) -> None:
             f"query has {tokens} tokens and key has {key.shape[-3]}: expected the same new "
             "tokens in both."
         )
-    *mask_batch, mask_heads = mask._shape()
+    *mask_batch, mask_heads = mask._shared_shape()
     require_batch(f"mask is {mask!r}", tuple(mask_batch), key.shape[:-3])
     if mask_heads not in (1, heads):
         raise ValueError(

@@ -15,6 +15,7 @@ MOST_TOKENS = 2**29
 # Sequences x heads x tokens of one operand. It bounds the kernels' work items, their grids, and
 # the steps of a kernel over a group's heads, which must stay below 2**30.
 MOST_VECTORS = 2**30
+ALWAYS_FITS = 2**28  # Spares most calls the questions to the system.
 # No accelerator has so much, so even a program that is only traced or compiled is refused.
 _MOST_BYTES_A_DEVICE = 2**40
 
@@ -44,7 +45,7 @@ def require_room(
 
     `nbytes` is the least that `what` takes, so nothing that could have run is refused.
     """
-    if nbytes <= 2**28:  # Spares most calls the questions to the system.
+    if nbytes <= ALWAYS_FITS:
         return
     device = device or default_device()
     # An array may be sharded over all devices. Those of a CPU share their host's memory.

@@ -21,7 +21,8 @@ from jaxmask._src.drawing.request import Request
 from jaxmask._src.masks.arbitrary import FromArray, FromFunction
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.context import MaskContext
-from jaxmask._src.planning.block_list import BlockList, make_block_list
+from jaxmask._src.planning.block_list import BlockList
+from jaxmask._src.planning.planner import make_block_list
 from jaxmask._src.terms import bits
 from jaxmask._src.terms.terms import Bits, Span, Term, conjuncts, has_bits
 from jaxmask._src.tracing.program import elementwise

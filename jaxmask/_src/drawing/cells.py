@@ -96,6 +96,9 @@ def _tile_kinds(block_list: BlockList, column_tiles: int) -> Int8[np.ndarray, "r
     entries, stops = entries[0, 0], stops[0, 0]
     kinds = np.where(must_check(entries), Cell.HIDDEN, Cell.FULL).astype(np.int8)
     rows = np.arange(block_list.row_tiles)[:, None]
+    if block_list.first_runs is not None:
+        starts = np.asarray(block_list.first_runs[0, 0])
+        rows = np.searchsorted(starts, np.arange(entries.size), "right")[None] - 1
     changes = np.zeros((block_list.row_tiles, column_tiles + 1), np.int8)
     np.add.at(changes, (rows, column_tile(entries)), kinds)
     np.add.at(changes, (rows, stops), -kinds)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
+from jaxmask._src.core.arrays import tile_count
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks import arguments
@@ -17,7 +18,7 @@ from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import PairArray
 from jaxmask._src.terms import bits
-from jaxmask._src.terms.terms import Bits, Term
+from jaxmask._src.terms.terms import BandBits, Bits, Term
 from jaxmask._src.tracing.functions import trace
 from jaxmask._src.tracing.lookups import By, Lookups, checked_by
 from jaxmask._src.tracing.program import Program, elementwise
@@ -173,13 +174,21 @@ class FromFunction(Mask):
         if not (self._reads("p") and self._reads("r")):
             p, r = context.queries.positions[..., None], context.keys.positions[..., None, :]
             return _per_token(context, self._evaluate(context, p, r), padding=False)
+        if context.band is None:
+            return context.everything()
+        rows, columns = context.rows, context.columns
 
-        def visible_at(columns: Int32[Array, "words"]) -> Array:
-            row = context.rows.positions[..., None, :]
-            column = context.columns.positions[..., columns, None]
-            return self._evaluate(context, *((column, row) if context.by_key else (row, column)))
+        def visible_at(indices: Int32[Array, "words #rows"]) -> Array:
+            pair = rows.positions[..., None, :], columns.positions_of(indices)
+            return self._evaluate(context, *(pair[::-1] if context.by_key else pair))
 
-        return Bits(bits.pack(visible_at, context.columns.count), marks_padding=False)
+        low, high = max(context.band[0], -rows.count), min(context.band[1], columns.count)
+        count = tile_count(int(max(high - low, 0)) + 1, bits.WORD)
+        if count * bits.WORD < min(rows.count, columns.count):
+            first = rows.indices[0, 0] + int(min(low, columns.count))
+            return BandBits(bits.pack_band(visible_at, first, count))
+        words = bits.pack(lambda indices: visible_at(indices[:, None]), columns.count)
+        return Bits(words, marks_padding=False)
 
     def _evaluate(
         self, context: MaskContext, p: Array, r: Array

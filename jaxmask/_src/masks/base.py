@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._src.core.arrays import default_promotion, tile_count, with_rank
 from jaxmask._src.core.device import Device
-from jaxmask._src.core.limits import require_room
-from jaxmask._src.core.mesh import with_auto_axes
+from jaxmask._src.core.limits import ALWAYS_FITS, require_room
+from jaxmask._src.core.mesh import no_mesh, with_auto_axes
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes
 from jaxmask._src.masks import arguments, mistakes
@@ -23,7 +23,7 @@ from jaxmask._src.masks.context import MaskContext, Placing, placed
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import PairArray, evaluated_at, spec_of
 from jaxmask._src.terms import bits
-from jaxmask._src.terms.terms import NoneOf, Term, all_of, dense, either
+from jaxmask._src.terms.terms import Bits, NoneOf, Term, all_of, band, dense, either, parts_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,6 +73,10 @@ class Mask:
         return ((*leaf.shape, 1) for leaf in jax.tree.leaves(self))
 
     def _shape(self) -> tuple[int, ...]:
+        *batch, heads = self._shared_shape()
+        return *batch, self._head_groups() if heads == 1 else heads
+
+    def _shared_shape(self) -> tuple[int, ...]:
         shapes = list(self._shapes())
         try:
             return jnp.broadcast_shapes((1,), *shapes)
@@ -90,7 +94,7 @@ class Mask:
         return any(part._reads(index) for part in self._parts())
 
     def _bytes_of_bits(self, sizes: Sizes) -> int:
-        """The least that the functions in the mask take once evaluated."""
+        """What the functions in the mask take once evaluated, if no band confines them."""
         return sum(part._bytes_of_bits(sizes) for part in self._parts())
 
     def _placings(self) -> Iterator[Placing]:
@@ -103,9 +107,26 @@ class Mask:
     def _require_room_for_bits(
         self, sizes: Sizes, device: Device | None = None, *, may_run: bool = True
     ) -> None:
+        if (nbytes := self._bytes_of_bits(sizes)) > ALWAYS_FITS:
+            bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self)
+            with no_mesh(), default_promotion():
+                term = jax.eval_shape(lambda mask: mask._term(MaskContext.of(sizes)), bare)
+            nbytes = min(nbytes, sum(4 * part.words.size for part in parts_of(term, Bits)))
         what = f"from_fn's bit for each pair, at (*batch, heads, T, S) = {sizes.shape},"
-        instead = "The built-in masks, such as window, chunked and segments, take linear memory."
-        require_room(what, self._bytes_of_bits(sizes), instead, device, may_run=may_run)
+        instead = (
+            "Join it by & to a window or chunks of a fixed size. The built-in masks, such as "
+            "segments and blocks, take linear memory."
+        )
+        require_room(what, nbytes, instead, device, may_run=may_run)
+
+    def _require_fit(self, sizes: Sizes, kv_heads: int | None) -> None:
+        """Checks what only shows before `jit`, or only in a call to attention."""
+        for part in self._parts():
+            part._require_fit(sizes, kv_heads)
+
+    def _head_groups(self) -> int:
+        """For a part that may have the key's heads in place of the query's."""
+        return math.lcm(*(part._head_groups() for part in self._parts()))
 
     def _select(self, selection: Selection) -> "Mask":
         """This mask of a whole sequence, with its per-token arrays cut down to some tokens."""
@@ -347,6 +368,10 @@ class Both(_Pair):
 
     def _term(self, context: MaskContext) -> Term:
         context, present = placed(context, self._placings())
+        if context.band is not None and self._bytes_of_bits(context.sizes):
+            probe = replace(context, band=None)
+            low, high = band(all_of(part._term(probe) for part in self._parts()))
+            context = replace(context, band=(max(low, context.band[0]), min(high, context.band[1])))
         return all_of([self.left._term(context), self.right._term(context), *present])
 
     def _reach(self) -> Reach:

@@ -39,6 +39,13 @@ class Tokens:
     def positions(self) -> Int32[Array, "#batch #heads count"]:
         return self.indices + self.offset if self.given_positions is None else self.given_positions
 
+    def positions_of(self, indices: Int32[Array, "m n"]) -> Int32[Array, "#batch #heads m n"]:
+        """An index out of range stands for the nearest token."""
+        indices = indices.clip(0, self.count - 1)
+        if self.given_positions is None:
+            return indices[None, None] + self.offset
+        return self.given_positions[..., indices]
+
 
 @dataclass(frozen=True, eq=False)
 class MaskContext:
@@ -49,6 +56,9 @@ class MaskContext:
     queries: Tokens
     keys: Tokens
     by_key: bool
+    # Bounds on `column - row` outside which an enclosing mask hides all. None while looking for
+    # them, when functions need not be evaluated.
+    band: tuple[float, float] | None = (-math.inf, math.inf)
 
     @classmethod
     def of(cls, sizes: Sizes, *, by_key: bool = False) -> "MaskContext":

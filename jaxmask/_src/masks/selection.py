@@ -1,10 +1,13 @@
 """Picks the entries of one call's tokens from arrays that cover a longer sequence."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._src.core.arrays import is_traced, pad_axis, with_rank
-from jaxmask._src.core.sizes import Sizes, batch_first_hint, require_batch
+from jaxmask._src.core.arrays import is_traced, pad_axis, tile_count, with_rank
+from jaxmask._src.core.sizes import INT_MAX, Sizes, batch_first_hint, require_batch
 
 
 class Selection:
@@ -15,8 +18,10 @@ class Selection:
         queries: Int32[Array, "*batch T"],
         keys: Int32[Array, "*batch S"],
         length: Int32[Array, "*batch"],
+        is_in_order: bool = True,  # Whether the keys' indices ascend, with any empty slots last.
     ) -> None:
         self.queries, self.keys, self._length = queries, keys, length
+        self.is_in_order = is_in_order
         # The rows for which an array has turned out too short, where tracing could not raise.
         self.uncovered: Bool[Array, "*batch"] | bool = False
 
@@ -25,6 +30,22 @@ class Selection:
         if values.shape[axis] == self.queries.shape[-1]:
             return values
         return self._take(name, values, self.queries, axis, rank)
+
+    def of_query_blocks(self, name: str, values: Array, rows: int) -> Array:
+        """From `(*batch, heads, blocks, n)`, of this call or of all, to a list for each query."""
+        tokens, count = self.queries.shape[-1], values.shape[-2]
+        if count != tile_count(tokens, rows):
+            return self._take(name, values, self.queries, -2, 3, rows)
+        if count > 1:
+            self._refuse(
+                (self._length > tokens) & (self._length <= count * rows),
+                lambda: (
+                    f"{name} has {count} blocks of {rows} queries, which fit both this call's "
+                    f"{tokens} and all {self._length.max()} so far: expected one reading. For "
+                    "all, add a block of -1; for this call's, repeat them into blocks of 1 query."
+                ),
+            )
+        return values[..., np.arange(tokens) // rows, :]
 
     def of_keys(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
         return self._take(name, values, self.keys, axis, rank)
@@ -48,18 +69,28 @@ class Selection:
         heads, rows, columns = (1, 1, 1, *shape)[-3:]
         return Sizes(tuple(batch), heads, max(rows, tokens), columns)
 
-    def require(self, name: str, shape: tuple[int, ...], axis: int) -> None:
-        """Checks that `axis` of an array has an entry for every token so far."""
-        if is_traced(too_short := self._length > shape[axis]):
-            self.uncovered |= too_short
-        elif too_short.any():
-            raise ValueError(
-                f"{name} has shape {shape}: expected an entry for each of the "
+    def require(self, name: str, shape: tuple[int, ...], axis: int, block: int = 1) -> None:
+        """Checks that `axis` of an array has an entry for every `block` of tokens so far."""
+        entries = "each" if block == 1 else f"every {block}"
+        self._refuse(
+            self._length > min(shape[axis] * block, INT_MAX),
+            lambda: (
+                f"{name} has shape {shape}: expected an entry for {entries} of the "
                 f"{self._length.max()} tokens so far, padding included, on axis {axis}."
-            )
+            ),
+        )
 
-    def _take(self, name: str, values: Array, indices: Array, axis: int, rank: int) -> Array:
-        self.require(name, values.shape, axis)
+    def _refuse(self, rows: Bool[Array, "*batch"], message: Callable[[], str]) -> None:
+        if is_traced(rows):
+            self.uncovered |= rows
+        elif rows.any():
+            raise ValueError(message())
+
+    def _take(
+        self, name: str, values: Array, indices: Array, axis: int, rank: int, block: int = 1
+    ) -> Array:
+        self.require(name, values.shape, axis, block)
+        indices = indices if block == 1 else indices // block
         require_batch(f"{name} has shape {values.shape}", values.shape[:-rank], indices.shape[:-1])
         indices = jnp.expand_dims(indices, [n for n in range(-rank, 0) if n != axis])
         values = with_rank(values, indices.ndim)

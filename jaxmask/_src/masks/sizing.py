@@ -55,8 +55,11 @@ if TYPE_CHECKING:
     from jaxmask._src.masks.base import Mask
 
 
-def require_one_reading(mask: "Mask", sizes: Sizes, *, is_free: bool = False) -> None:
+def require_one_reading(
+    mask: "Mask", sizes: Sizes, kv_heads: int | None = None, *, is_free: bool = False
+) -> None:
     """`is_free` says that the sizes are the mask's own, and not those of any scores."""
+    mask._require_fit(sizes, kv_heads)
     for array in mask._pair_arrays():
         if is_free and sizes.batch == 1:
             array.require_one_reading_at_any_batch()

@@ -12,10 +12,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._src.core.arrays import map_leading
+from jaxmask._src.core.arrays import map_leading, tile_count
 from jaxmask._src.core.sizes import INT_MAX, INT_MIN
+from jaxmask._src.planning.listed import Ranges
 from jaxmask._src.terms.bits import WORD, Words
-from jaxmask._src.terms.terms import AllOf, AnyOf, Between, Bits, Equal, NoneOf, Present, Span, Term
+from jaxmask._src.terms.terms import (
+    AllOf,
+    AnyOf,
+    BandBits,
+    Between,
+    Bits,
+    Equal,
+    Listed,
+    NoneOf,
+    Present,
+    Span,
+    Term,
+)
 from jaxmask.tiling import Layout
 
 
@@ -57,8 +70,12 @@ def bounder(term: Term, sides: Sides, relevant: RowFlags, confined: bool = False
             flags = _tiled(term.flags, sides[1]) != 0
             some, every = flags.any(-1), flags.all(-1)
             return lambda row, columns: Bounds(some[..., columns], every[..., columns])
+        case BandBits():
+            return _band_bits(term.words, sides)
         case Bits():
             return _bits(term.words, sides)
+        case Listed():
+            return _listed(term, sides)
         case AllOf() | AnyOf():
             if isinstance(term, AllOf) and isinstance(span := term.terms[0], Span):
                 relevant &= span.live_rows()
@@ -117,6 +134,33 @@ def _bits(words: Words, sides: Sides) -> Bounder:
     tiles = tiles.reshape(*tiles.shape[:2], -1, max(1, width // WORD), *tiles.shape[3:])
     some, every = (tiles != 0).any((3, 5)), (tiles == -1).all((3, 5))
     return lambda row, columns: Bounds(some[..., row][..., columns], every[..., row][..., columns])
+
+
+def _band_bits(words: Words, sides: Sides) -> Bounder:
+    """Where a tile leaves the band, it is bounded by other columns' bits too, which is safe."""
+    tiles = _tiled(words, sides[0])
+    some, every = (tiles != 0).any(4), (tiles == -1).all(4)
+    steps = jnp.arange(tile_count(sides[1], WORD), dtype=jnp.int32)
+
+    def bound(row: Array, columns: Array) -> Bounds:
+        own = ((columns * sides[1] // WORD)[:, None] + steps) % words.shape[2]
+        return Bounds(some[:, :, own, row].any(3), every[:, :, own, row].all(3))
+
+    return bound
+
+
+def _listed(term: Listed, sides: Sides) -> Bounder:
+    if term.width is None:  # Any tile may hold any block.
+        return lambda _, columns: Bounds(
+            *(jnp.full((1, 1, len(columns)), x) for x in (True, False))
+        )
+    ranges = Ranges.of(term, sides)
+
+    def bound(row: Array, columns: Array) -> Bounds:
+        tiles = jnp.full_like(columns, row), columns
+        return Bounds(*ranges.cover(*(tiles[::-1] if term.by_key else tiles)))
+
+    return bound
 
 
 def _between(term: Between, sides: Sides, relevant: RowFlags) -> Bounder:

@@ -27,6 +27,7 @@ class Scoring:
     dropout: Dropout | None
     # Whether the forward pass is to give a `Correction`, for the gradients of 16-bit operands.
     wants_correction: bool = static(default=False)
+    wants_max: bool = static(default=False)  # Whether row maxes must be exact, and not just near.
 
     @property
     def gain(self) -> float:

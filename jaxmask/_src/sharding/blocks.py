@@ -10,7 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import round_up
-from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.terms import bits
 from jaxmask._src.terms.terms import Span, Term
@@ -53,7 +54,8 @@ class Block(NamedTuple):
 
 
 def _from_column(term: Term, first: Array, columns: int, lead: int | None) -> Term:
-    """The term for so many columns from `first` on. Only spans count their columns."""
+    """The term for so many columns from `first` on. Only spans and bands count their columns."""
+    term = term.map(band=lambda words: bits.rotate(words, first))
 
     def moved(span: Span) -> Span:
         band = (-math.inf, math.inf) if lead is None else (span.band[0] - lead, span.band[1] - lead)

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.correction import Correction
 from jaxmask._src.backends.protocol import BackwardArgs, Inputs, Normaliser
-from jaxmask._src.planning.block_list import Visibility
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.terms.terms import Term
 
@@ -70,6 +70,8 @@ def _of_visibility(visibility: Visibility) -> Visibility:
             rows=lambda x: _by_head(x, rows),
             columns=lambda x: _by_head(x, columns),
             bits=lambda x: _by_head(x, None, bits),
+            band=lambda x: _by_head(x, None, rows),
+            lists=lambda _, x: _by_head(x, None, "queries"),
         )
 
     # Block lists, and bits by key, are made anew if the tokens are split.

@@ -1,1 +1,1 @@
-"""The five terms: all that the planner and the backends know of a mask."""
+"""The terms: all that the planner and the backends know of a mask."""

@@ -45,6 +45,28 @@ def pack(
     return lax.scan(with_bit, empty, jnp.arange(WORD, dtype=jnp.int32), unroll=4)[0]
 
 
+def pack_band(
+    visible_at: Callable[[Int32[Array, "words rows"]], Bool[Array, "#batch #heads words rows"]],
+    first: Int32[Array, "rows"],
+    count: int,
+) -> Words:
+    """Packs so many words of each row's columns from its `first` on. They wrap round the words."""
+    span = count * WORD
+    return pack(lambda places: visible_at(first + (places[:, None] - first) % span), span)
+
+
+def wrapped(words: Words, first_word: Array | int, columns: int) -> Words:
+    """The words of so many columns of a band, from that word of the whole row on."""
+    wanted = first_word + jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
+    return words[:, :, wanted % words.shape[2]]
+
+
+def rotate(words: Words, first: Array) -> Words:
+    """A band's words, with the columns counted from `first`."""
+    span = words.shape[2] * WORD
+    return cut(jnp.concatenate([words, words], 2), first % span, span)
+
+
 def pack_array(visible: Bool[Array, "#batch #heads rows columns"], *, transpose: bool) -> Words:
     """Packs an array, or its transpose, in one pass over it."""
     axis = 2 if transpose else 3

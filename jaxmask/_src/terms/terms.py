@@ -11,15 +11,18 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.terms import bits
 
-Transform = Callable[[Any], Any]
+Transform = Callable[..., Any]
+_T = TypeVar("_T")
 
 
 class Term:
@@ -29,7 +32,7 @@ class Term:
     _axes: ClassVar[dict[str, str]] = {}
 
     def map(self, **transforms: Transform) -> Self:
-        """The same term with its arrays transformed, by kind: `rows=`, `columns=` and `bits=`."""
+        """The same term with its arrays transformed, by kind: rows, columns, bits and band."""
         changed = {
             name: transforms[axis](getattr(self, name))
             for name, axis in self._axes.items()
@@ -138,6 +141,41 @@ class Bits(Term):
 
 
 @pytree
+class BandBits(Bits):
+    """Bits for a band of each row, which wrap round its words. Another term hides the rest."""
+
+    _axes: ClassVar = {"words": "band"}
+    marks_padding: bool = static(default=False)
+
+
+@pytree
+class Listed(Term):
+    """Each query sees the keys whose block is in its list. The queries are the rows or columns."""
+
+    lists: Int32[Array, "#batch #heads n queries"]  # Without repeats, but for -1.
+    ids: Int32[Array, "#batch 1 keys"]
+    height: int = static()  # So many neighbouring queries have one list.
+    width: int | None = static()  # The most keys in a block, if the ids are in order.
+    by_key: bool = static()
+
+    def map(self, **transforms: Transform) -> Self:
+        """`lists=` takes the queries' transform and the lists, where `vmap` cannot do that."""
+        queries, keys = ("columns", "rows") if self.by_key else ("rows", "columns")
+        lists, each = self.lists, transforms.get("lists", lambda f, x: jax.vmap(f, 2, 2)(x))
+        lists = each(transforms[queries], lists) if queries in transforms else lists
+        return replace(self, lists=lists, ids=transforms.get(keys, lambda x: x)(self.ids))
+
+    def visible(self, origin: Array | int, offset: Array) -> Bool[Array, "..."]:
+        def differs(n: Array | int) -> Array:
+            return self.lists[:, :, n] ^ self.ids
+
+        def closer(n: Array, least: Array) -> Array:
+            return jnp.where(least == 0, least, differs(n))
+
+        return lax.fori_loop(1, self.lists.shape[2], closer, differs(0)) == 0
+
+
+@pytree
 class _Combination(Term):
     terms: tuple[Term, ...]
 
@@ -211,8 +249,8 @@ def band(term: Term) -> tuple[float, float]:
 
 
 def is_regular(term: Term) -> bool:
-    """Whether the term is a conjunction of comparisons: no union, inverse or bits."""
-    return not any(isinstance(part, _Combination | Bits) for part in conjuncts(term))
+    """Whether the term is a conjunction of comparisons: no union, inverse, bits or lists."""
+    return not any(isinstance(part, _Combination | Bits | Listed) for part in conjuncts(term))
 
 
 def only_spans(term: Term) -> bool:
@@ -222,8 +260,13 @@ def only_spans(term: Term) -> bool:
     )
 
 
+def parts_of(term: Term, kind: type[_T]) -> list[_T]:
+    parts = jax.tree.leaves(term, is_leaf=lambda part: isinstance(part, kind))
+    return [part for part in parts if isinstance(part, kind)]
+
+
 def has_bits(term: Term) -> bool:
-    return any(map(has_bits, term.terms)) if isinstance(term, _Combination) else type(term) is Bits
+    return any(type(part) is Bits for part in parts_of(term, Bits))
 
 
 def dense(term: Term, rows: int, columns: int) -> Bool[Array, "#batch #heads rows columns"]:
@@ -231,6 +274,7 @@ def dense(term: Term, rows: int, columns: int) -> Bool[Array, "#batch #heads row
         rows=lambda x: x[..., None],
         columns=lambda x: x[..., None, :],
         bits=lambda words: bits.unpack(words, columns),
+        band=lambda words: bits.unpack(bits.wrapped(words, 0, columns), columns),
     )
     visible = spread.visible(0, jnp.arange(columns, dtype=jnp.int32))
     return jnp.broadcast_to(visible, (*visible.shape[:2], rows, columns))
@@ -242,8 +286,9 @@ def packed(term: Term, rows: int, columns: int) -> bits.Words:
             rows=lambda x: x[..., None, :],
             columns=lambda x: x[..., column, None],
             bits=lambda words: bits.read(words, column),
+            band=lambda words: bits.read(words, column % (words.shape[2] * bits.WORD)),
         )
         visible = spread.visible(0, column[:, None])
         return jnp.broadcast_to(visible, (*visible.shape[:2], len(column), rows))
 
-    return term.words if isinstance(term, Bits) else bits.pack(visible_at, columns)
+    return term.words if type(term) is Bits else bits.pack(visible_at, columns)

@@ -45,7 +45,7 @@ class Masks:
 
     LEAVES = (
         *("causal", "window", "sliding_window", "chunked", "prefix", "lengths", "holes"),
-        *("documents", "scattered_ids", "array", "function", "attention_mask"),
+        *("documents", "scattered_ids", "array", "function", "attention_mask", "blocks"),
     )
 
     def __init__(self, rng, T, S, batch, heads):
@@ -157,6 +157,12 @@ class Masks:
             (_of_keys, number(1, self.S)),
         )
         return rules.from_fn(*pick(self.rng, *choices))
+
+    def blocks(self):
+        leading = [n if self._chance(0.5) else 1 for n in (*self.batch, self.heads)]
+        size = tuple(pick(self.rng, 1, 64, self._integer(1, n // 2)) for n in (self.T, self.S))
+        drawn = {"n": self._integer(1, 6), "seed": self._integer(0, 999)}
+        return rules.blocks(data.block_indices(*leading, self.T, self.S, size=size, **drawn), size)
 
     def attention_mask(self):
         if len(self.batch) != 1:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxmask._src.backends.blockwise.algorithms import backward, forward, score
 from jaxmask._src.backends.blockwise.tiles import blockwise_tile
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes
-from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
 
 # Up to here, a CPU loses more to loops and to computing the scores twice than it gains by skipping.
 MOST_SMALL_TOKENS = 384
@@ -20,10 +21,10 @@ class Blockwise(Backend):
         return platform == "cpu" and max(q_len, kv_len) <= MOST_SMALL_TOKENS
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
-        return blockwise_tile(platform, inputs.visibility.q_len, inputs.visibility.kv_len)
+        return blockwise_tile(platform, inputs.visibility)
 
     def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
-        return {blockwise_tile(platform, visibility.q_len, visibility.kv_len)}
+        return {blockwise_tile(platform, visibility)}
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
         bound = (functools.partial(run, platform) for run in (forward, backward, score))

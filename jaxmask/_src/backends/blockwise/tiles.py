@@ -16,16 +16,11 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmask._src.core import arrays
 from jaxmask._src.core.arrays import pad_axis, round_up, shared_index, tile_count
 from jaxmask._src.core.pytree import pytree, static
-from jaxmask._src.planning.block_list import (
-    BlockList,
-    Cursor,
-    TileShape,
-    Visibility,
-    column_tile,
-    must_check,
-)
+from jaxmask._src.planning.block_list import BlockList, Cursor, TileShape, column_tile, must_check
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.terms import bits
+from jaxmask._src.terms.terms import Listed, parts_of
 
 _State = TypeVar("_State")
 Tiled: TypeAlias = Float[Array, "batch tiles kv_heads rows dim"]
@@ -50,7 +45,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, platform: str, key: Array, visibility: Visibility) -> "Tiling":
-        shape = blockwise_tile(platform, visibility.q_len, visibility.kv_len)
+        shape = blockwise_tile(platform, visibility)
         # Accelerators multiply 16-bit floats natively; everything else is widened once, up front.
         is_native = platform != "cpu" and key.dtype in (jnp.bfloat16, jnp.float16)
         dtype = key.dtype if is_native else arrays.accumulator_dtype(key.dtype)
@@ -177,7 +172,7 @@ def by_sequence(
     return lax.scan(one, totals, jnp.arange(len(tiled[0]), dtype=jnp.int32))
 
 
-def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
+def blockwise_tile(platform: str, visibility: Visibility) -> TileShape:
     # A CPU wants a tile's scores in its cache. An accelerator launches several kernels for each
     # tile, and wants enough work in each to hide that.
     most = 256 if platform == "cpu" else 1024
@@ -185,4 +180,8 @@ def blockwise_tile(platform: str, q_len: int, kv_len: int) -> TileShape:
     def even_share(length: int) -> int:
         return tile_count(length, tile_count(length, most) or 1) or 1
 
-    return TileShape(even_share(q_len), round_up(even_share(kv_len), bits.WORD), heads=0)
+    rows, columns = even_share(visibility.q_len), even_share(visibility.kv_len)
+    for listed in parts_of(visibility.by_query, Listed):  # A larger tile would be mostly hidden.
+        sides = (round_up(most // 4, side) for side in (listed.height, listed.width or most))
+        rows, columns = map(min, map(even_share, sides), (rows, columns))
+    return TileShape(rows, round_up(columns, bits.WORD), heads=0)

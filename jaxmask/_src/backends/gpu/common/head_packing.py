@@ -36,10 +36,13 @@ class HeadPacking(NamedTuple):
 
     def block_list(self, block_list: BlockList) -> BlockList:
         """For a block list that has all queries in one tile, and takes a group's heads together."""
+
+        def of_words(words: Array) -> Array:
+            return self._pack(words.swapaxes(2, 3)).swapaxes(2, 3)
+
         clauses = tuple(
             self._with_shared_columns(clause).map(
-                rows=lambda x: self._pack(x[..., None])[..., 0],
-                bits=lambda words: self._pack(words.swapaxes(2, 3)).swapaxes(2, 3),
+                rows=lambda x: self._pack(x[..., None])[..., 0], bits=of_words, band=of_words
             )
             for clause in block_list.clauses
         )

@@ -64,6 +64,7 @@ class Scorer:
         self.is_bare = scoring.is_plain and self._cap is None  # A weight is its own slope.
         self.drops, self.has_score_mod = scoring.dropout is not None, scoring.score_mod is not None
         self.gain, self.wants_correction = scoring.gain, scoring.wants_correction
+        self.slack = 0 if scoring.wants_max else SLACK
         self.has_known_sums = has_known_sums(scoring)
         self.unit = _unit(scoring, self.scale)
         self.to_level = _bounded(self.unit * LOG2_E)

@@ -71,7 +71,7 @@ class OnlineSoftmax:
     ) -> tuple[Self, Pairs, Sums | None]:
         """Follows a tile's `greatest` scores. Gives the scores for `add`, and the rescaled sums."""
         # Each row by its own scores, so that keys which only its neighbours see change no bit.
-        rises = (greatest - self.row_max) * scorer.to_level > (0 if sums is None else SLACK)
+        rises = (greatest - self.row_max) * scorer.to_level > (0 if sums is None else scorer.slack)
 
         def rescaled(scores: Pairs, sums: Sums | None) -> tuple[Self, Pairs, Sums | None]:
             row_max, anchors = jnp.where(rises, greatest, self.row_max), self.anchors

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.fragments import LANES, Ref, load_per_column, load_per_row
 from jaxmask._src.backends.gpu.common.tile import Tile, load_rows
 from jaxmask._src.core.arrays import Where, shared_index, tile_count
+from jaxmask._src.core.sizes import INT_MAX
 from jaxmask._src.planning.block_list import BlockList, must_check
 from jaxmask._src.terms import bits
 from jaxmask._src.terms.terms import AllOf, AnyOf, Term, only_spans
@@ -44,6 +46,16 @@ def load_span(span: Any, where: Where, first_row: Array) -> ThreadSpan:
     return ThreadSpan(count_before(first), count_before(last + 1))
 
 
+class _Lists:
+    """Stands for a tile's lists, and loads the entries that are asked for."""
+
+    def __init__(self, load: Callable[[Ref], Array], lists: Ref) -> None:
+        self._load, self._lists, self.shape = load, lists, lists.shape
+
+    def __getitem__(self, index: Any) -> Int32[Array, "rows columns"]:
+        return self._load(self._lists.at[index])
+
+
 class TileMask:
     """The mask of one tile. Make it before waiting for the scores: it starts loading its bits."""
 
@@ -52,7 +64,8 @@ class TileMask:
     ) -> None:
         """`span` is the block list's first clause, if it is in registers already."""
         self._tile, self._entry, self._span = tile, entry, span
-        self._clauses = [clause.map(bits=self._load_words) for clause in block_list.clauses]
+        loads = {"bits": self._load_words, "band": functools.partial(self._load_words, wraps=True)}
+        self._clauses = [clause.map(**loads) for clause in block_list.clauses]
 
     def apply(self, scores: Float[Array, "rows columns"], fill: float = -jnp.inf) -> Array:
         for clause in range(len(self._clauses)):
@@ -75,7 +88,9 @@ class TileMask:
             own = values.at[*shared_index(values, tile.where), tile.columns]
             return tile.spread(load_per_column(own), 1)
 
-        term = term.map(rows=rows, columns=columns, bits=self._unpack)
+        term = term.map(
+            rows=rows, columns=columns, bits=self._unpack, band=self._unpack, lists=_Lists
+        )
         return jnp.where(term.visible(tile.first_column + of_thread, constant), scores, fill)
 
     def _word(self, spans: Term) -> Int32[Array, "rows lanes"]:
@@ -84,12 +99,17 @@ class TileMask:
             return functools.reduce(join, map(self._word, spans.terms))
         return load_span(spans, self._tile.where, self._tile.first_row).word(self._tile)
 
-    def _load_words(self, words: Ref) -> list[Int32[Array, "rows"]]:
-        tile, layout = self._tile, bits.layout(words.shape[2] * bits.WORD)
-        _, first = layout.coordinates(tile.first_column)
-        lead = shared_index(words, tile.where)
-        count = tile_count(tile.width, bits.WORD)
-        own = [load_per_row(words.at[*lead, first + n, tile.rows]) for n in range(count)]
+    def _load_words(self, words: Ref, wraps: bool = False) -> list[Int32[Array, "rows"]]:
+        tile, lead = self._tile, shared_index(words, self._tile.where)
+        _, first = bits.layout(INT_MAX if wraps else words.shape[2] * bits.WORD).coordinates(
+            tile.first_column
+        )
+
+        def load(word: Array) -> Array:
+            word = lax.rem(word, jnp.int32(words.shape[2])) if wraps else word
+            return load_per_row(words.at[*lead, word, tile.rows])
+
+        own = [load(first + n) for n in range(tile_count(tile.width, bits.WORD))]
         return own if tile.width >= bits.WORD else [own[0] >> (tile.first_column & bits.WORD - 1)]
 
     def _unpack(self, words: list[Int32[Array, "rows"]]) -> Bool[Array, "rows columns"]:

@@ -34,7 +34,8 @@ from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline
 from jaxmask._src.backends.gpu.sm80.query_stream import QueryStream, Visit
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import PerQuery
-from jaxmask._src.planning.block_list import BlockList, Visibility, column_tile
+from jaxmask._src.planning.block_list import BlockList, column_tile
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 

@@ -23,7 +23,8 @@ from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import PerQuery
-from jaxmask._src.planning.block_list import BlockList, Cursor, Visibility, column_tile
+from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 

@@ -21,7 +21,8 @@ from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.key_stream import flags_of
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
-from jaxmask._src.planning.block_list import BlockList, Cursor, Visibility, column_tile, must_check
+from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile, must_check
+from jaxmask._src.planning.visibility import Visibility
 
 _Carry = TypeVar("_Carry")
 

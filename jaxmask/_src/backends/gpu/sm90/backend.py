@@ -9,7 +9,8 @@ from jaxmask._src.backends.gpu.sm90 import tiles
 from jaxmask._src.backends.gpu.sm90.tiles import Kind
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes, Request
 from jaxmask._src.core.device import is_hopper
-from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
 
 
 class Hopper(Backend):

@@ -30,7 +30,8 @@ from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStr
 from jaxmask._src.backends.gpu.sm90.tiles import Strategy
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, clearing, meet, specialise
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
-from jaxmask._src.planning.block_list import BlockList, TileShape, Visibility, column_tile
+from jaxmask._src.planning.block_list import BlockList, TileShape, column_tile
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.core.arrays import round_up
-from jaxmask._src.planning.block_list import TileShape, Visibility
+from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.terms.terms import Span, band, is_regular, real_rows
 
 
