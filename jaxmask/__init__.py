@@ -10,8 +10,10 @@ from jaxmask._src.api.dense import apply_mask, attention_weights, masked_scores
 from jaxmask._src.api.explain import Explanation, explain
 from jaxmask._src.api.jax_nn import dot_product_attention
 from jaxmask._src.api.merge import merge
+from jaxmask._src.api.paged import paged_attention
 from jaxmask._src.api.plan import Plan
-from jaxmask._src.cache.kv_cache import KVCache
+from jaxmask._src.cache.base import Cache, map_caches
+from jaxmask._src.cache.kinds import KVCache, PagedKVCache
 from jaxmask._src.flax.attention_fn import attention_fn
 from jaxmask._src.masks.arbitrary import from_array, from_fn
 from jaxmask._src.masks.base import Mask
@@ -26,10 +28,12 @@ from jaxmask._src.scores.function import score_fn
 from jaxmask._src.sharding.balance import balance, balanced_positions, unbalance
 
 __all__ = [
+    "Cache",
     "Explanation",
     "KVCache",
     "Mask",
     "PackedMask",
+    "PagedKVCache",
     "Plan",
     "alibi",
     "apply_mask",
@@ -46,9 +50,11 @@ __all__ = [
     "from_array",
     "from_attention_mask",
     "from_fn",
+    "map_caches",
     "masked_scores",
     "merge",
     "padding",
+    "paged_attention",
     "prefix",
     "preprocess_causal_mask",
     "score_fn",

@@ -7,12 +7,13 @@ from typing import Any
 from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 from flax.typing import Initializer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmask._src.api.call import as_flax_mask
 from jaxmask._src.backends.registry import Implementation
-from jaxmask._src.cache.kv_cache import KVCache
+from jaxmask._src.cache.base import Cache
+from jaxmask._src.cache.kinds import empty_cache
 from jaxmask._src.flax import closures, layer, serialization  # noqa: F401
 from jaxmask._src.flax.attribute import Attribute
 from jaxmask._src.masks.arguments import Values
@@ -23,14 +24,15 @@ __all__ = ["MultiHeadAttention", "MultiHeadDotProductAttention"]
 
 
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
-    """Linen's module of this name, but it takes a `Mask`, and decodes through a `KVCache`.
+    """Linen's module of this name, but it takes a `Mask`, and decodes through a `Cache`.
 
     It has Flax's attributes and parameter tree, so checkpoints load either way. As in Flax, the
     first call with `decode=True` makes an empty cache, as long as its input.
 
     Attributes:
         num_kv_heads: The number of key and value heads; `num_heads` by default.
-        ring: Whether the cache is a ring.
+        ring: Whether the cache is a ring. `keep_first`, `pages`, `page_size` and `storage` are
+            those of `jaxmask.nnx.MultiHeadAttention.init_cache` too.
         mask: See `jaxmask.nnx.MultiHeadAttention`, as for the rest.
 
     >>> import jax, jax.numpy as jnp, jaxmask as jm
@@ -51,12 +53,17 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     reproducible: bool = False
     implementation: Implementation | None = None
     self_attention: bool = False
+    keeps_memory: bool = False
+    keep_first: int = 0
+    pages: int | None = None
+    page_size: int = 64
+    storage: DTypeLike | None = None
 
     def __post_init__(self) -> None:
         layer.refuse(layer.OWN, nn.dot_product_attention, attention_fn=self.attention_fn)
         layer.refuse(layer.FUSED, qk_attn_weights_einsum_cls=self.qk_attn_weights_einsum_cls)
         layer.refuse(layer.FUSED, attn_weights_value_einsum_cls=self.attn_weights_value_einsum_cls)
-        for name in ("sinks", "ring", "self_attention"):
+        for name in ("sinks", "ring", "self_attention", "keeps_memory"):
             switch(name, getattr(self, name))
         checked_softcap(self.softcap)
         layer.check_rotary(_inside(self.rotary))
@@ -82,31 +89,34 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         input_positions: Values | None = None,
         valid: Values | None = None,
         bias: Float[ArrayLike, "..."] | None = None,
+        parents: Values | None = None,
+        memory_valid: Values | None = None,
     ) -> Float[Array, "*batch T out_features"]:
-        """Flax's arguments, and the last three of `jaxmask.nnx.MultiHeadAttention`'s."""
+        """Flax's arguments, and the last five of `jaxmask.nnx.MultiHeadAttention`'s."""
         if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
             raise ValueError("inputs_kv must be None if inputs_k or inputs_v is given.")
-        sources = layer.sources(inputs_q, inputs_k if inputs_kv is None else inputs_kv, inputs_v)
-        query, key, value = self._project(inputs_q, *sources)
+        inputs_k = inputs_k if inputs_kv is None else inputs_kv
+        sources, has_memory = layer.sources(inputs_q, inputs_k, inputs_v), inputs_k is not None
+        recalls = layer.recalls(self.keeps_memory, self.decode, has_memory, memory_valid)
+        operands = self._project(inputs_q, *(sources if has_memory or not recalls else ()))
 
         options = {name: _inside(option) for name, option in layer.options_of(self).items()}
         options |= self._dropout(deterministic, dropout_rng) | {"bias": bias}
-        closures.make_linen_parameters(self, options["score_fn"], query.dtype)
+        closures.make_linen_parameters(self, options["score_fn"], operands[0].dtype)
         if self.sinks:
             options["sinks"] = self.param(
                 "sinks", self.sinks_init, (self.num_heads,), self.param_dtype
             )
-        out, cache, weights = layer.attend(
-            (query, key, value),
-            layer.joined(options.pop("mask"), mask, decode=self.decode),
+        out, cache, weights = (layer.recall if recalls else layer.attend)(
+            operands,
+            layer.joined(options.pop("mask"), mask, decode=self.decode and not recalls),
             options,
+            layer.Tokens(valid, input_positions, parents, memory_valid),
             is_cross=sources[0] is not inputs_q and not self.self_attention,
-            cache=self._cache(key) if self.decode else None,
-            valid=valid,
-            input_positions=input_positions,
+            cache=self._cache(operands) if self.decode else None,
             with_weights=sow_weights,
         )
-        if cache is not None:
+        if cache is not None and len(operands) > 1:
             self.put_variable("cache", "cache", cache)
         if sow_weights:
             self.sow("intermediates", "attention_weights", weights)
@@ -121,7 +131,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )(out)
 
     @nn.nowrap
-    def _project(self, inputs_q: Array, inputs_k: Array, inputs_v: Array) -> list[Array]:
+    def _project(self, inputs_q: Array, *sources: Array) -> list[Array]:
         features = self.qkv_features or inputs_q.shape[-1]
         kv_heads = self.num_heads if self.num_kv_heads is None else self.num_kv_heads
         if features % self.num_heads or kv_heads < 1 or self.num_heads % kv_heads:
@@ -140,14 +150,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
                 name=name,
             )(inputs)
 
-        query = project("query", self.num_heads, inputs_q)
-        key, value = project("key", kv_heads, inputs_k), project("value", kv_heads, inputs_v)
+        sides = ("query", self.num_heads), ("key", kv_heads), ("value", kv_heads)
+        operands = [project(*side, x) for side, x in zip(sides, (inputs_q, *sources), strict=False)]
         if self.normalize_qk:
             norm = functools.partial(
                 nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
             )
-            query, key = norm(name="query_ln")(query), norm(name="key_ln")(key)
-        return promote_dtype(query, key, value, dtype=self.dtype)
+            names = "query_ln", "key_ln"
+            operands[:2] = (norm(name=name)(x) for name, x in zip(names, operands, strict=False))
+        return promote_dtype(*operands, dtype=self.dtype)
 
     @nn.nowrap
     def _dense(self, **own: Any) -> nn.DenseGeneral:
@@ -155,14 +166,16 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         return nn.DenseGeneral(use_bias=self.use_bias, precision=self.precision, **dtypes, **own)
 
     @nn.nowrap
-    def _cache(self, key: Array) -> KVCache | None:
-        """The cache, or None in the call that makes it."""
-        if self.has_variable("cache", "cache"):
+    def _cache(self, operands: list[Array]) -> Cache | None:
+        """The cache, or None in the call that makes it, unless that is to fill it with a memory."""
+        if self.has_variable("cache", "cache") or len(operands) == 1:
             return self.get_variable("cache", "cache")
-        *batch, capacity, kv_heads, dim = key.shape
-        empty = KVCache.empty(tuple(batch), capacity, kv_heads, dim, key.dtype, self.ring)
+        *batch, capacity, kv_heads, dim = (key := operands[1]).shape
+        names = "ring", "keep_first", "pages", "page_size", "storage"
+        kind = {name: getattr(self, name) for name in names}
+        empty = empty_cache(tuple(batch), capacity, kv_heads, dim, key.dtype, **kind)
         self.put_variable("cache", "cache", empty)
-        return None
+        return empty if self.keeps_memory else None
 
     @nn.nowrap
     def _dropout(self, deterministic: bool | None, rng: Array | None) -> dict[str, Any]:

@@ -76,14 +76,14 @@ FAULTS = {
     ),
     "blockwise_decoding_keeps_padding": Fault(
         "backends/blockwise/algorithms.py",
-        "lazy_columns(value, real)",
-        "lazy_columns(value, None)",
+        "if isinstance(v, Lazy):",
+        "if False:",
         "backends/test_short_queries.py::test_ragged_lengths_with_nan_beyond_them[blockwise]",
     ),
     "ring_slot_off_by_one": Fault(
-        "cache/storage.py",
-        "positions % old.capacity",
-        "(positions + old.ring) % old.capacity",
+        "cache/fields.py",
+        "(position - first) %",
+        "(position - first + 1) %",
         "cache/test_decoding.py::test_known_values[blockwise-ring]",
     ),
     "band_skips_a_corner": Fault(

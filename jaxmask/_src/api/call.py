@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -12,9 +13,10 @@ from jaxtyping import Array
 
 from jaxmask._src.api.operands import check_operands, dtype_of
 from jaxmask._src.api.plan import bind
-from jaxmask._src.backends import autodiff
+from jaxmask._src.backends import autodiff, stored
 from jaxmask._src.backends.protocol import Functions, Inputs, Request
 from jaxmask._src.backends.registry import Choice, choose, named
+from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core.arrays import accumulator_dtype, default_promotion, pad_axis
 from jaxmask._src.core.device import device_of
 from jaxmask._src.core.limits import require_room
@@ -28,7 +30,7 @@ from jaxmask._src.masks.arguments import flags, pair_flags
 from jaxmask._src.masks.base import Everything, Mask
 from jaxmask._src.masks.sizing import require_one_reading
 from jaxmask._src.scores.options import OnlyBroadcasts, ScoreOptions, check_options
-from jaxmask._src.sharding.meshes import distribute
+from jaxmask._src.sharding.meshes import distribute, may_be_sharded
 from jaxmask._src.sharding.split import spec_of_result
 
 Result = Literal["out", "lse", "pairs"]
@@ -59,6 +61,7 @@ class Call:
         request = Request(device_of(query), dtype_of(query), *dims, score_fn, bits)
         choice = choose(arguments.get("implementation"), request)
         if any(0 in x.shape for x in operands):
+            operands = tuple(x.whole() if isinstance(x, Stored) else x for x in operands)
             # Values of no dims still leave an lse to compute, which must not turn quadratic.
             is_dense = 0 in sizes.shape or choice.backend.is_dense
             stand_in = named("reference" if is_dense else "blockwise")
@@ -86,19 +89,34 @@ class Call:
     @default_promotion()
     def bind(self) -> Inputs:
         query, scoring = self.options.bind(self.operands[0], self.sizes)
+        visibility = bind(self.mask, self.sizes)
+        query = query.reshape(self.sizes.batch, *query.shape[-3:])
+        if isinstance(self.operands[1], Stored):
+            key, *value = (x.with_flat_batch() for x in self.operands[1:])
+            visibility = replace(visibility, is_of_cache=True)
+            return Inputs._make([query, key, *(value or [None]), visibility, scoring])
         # Backends divide by the key heads and the value's dim, so none becomes one that is idle.
         rest = (pad_axis(x, -2, x.shape[-2] or 1) for x in self.operands[1:])
         rest = (pad_axis(x, -1, x.shape[-1] or 1) for x in rest)
-        query, key, *value = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in (query, *rest))
-        return Inputs._make([query, key, *(value or [None]), bind(self.mask, self.sizes), scoring])
+        key, *value = (x.reshape(self.sizes.batch, *x.shape[-3:]) for x in rest)
+        return Inputs._make([query, key, *(value or [None]), visibility, scoring])
 
     def backend(self, reproducible: bool = False) -> Functions:
-        if isinstance(chosen := self.choice.passes(reproducible), Functions):
-            return chosen
-        chosen = distribute(chosen, *self.operands[:2])
-        return Functions(
-            functools.partial(autodiff.attend, chosen), functools.partial(autodiff.score, chosen)
-        )
+        query, key = self.operands[:2]
+        own = passes = self.choice.passes(reproducible)
+        if not isinstance(own, Functions):
+            shared = distribute(own, query, key)
+            own = Functions(
+                *(functools.partial(f, shared) for f in (autodiff.attend, autodiff.score))
+            )
+        if not isinstance(key, Stored):
+            return own
+        copied = functools.partial(stored.as_arrays, is_dense=self.choice.runs.is_dense)
+        copying = Functions(lambda x: own.attend(copied(x)), lambda n, x: own.score(n, copied(x)))
+        if key.is_plain or not self.choice.runs.reads_stored or may_be_sharded((query, key)):
+            return copying
+        read = functools.partial(autodiff.forward_only, passes)
+        return copying._replace(attend=stored.in_place(read, copying.attend))
 
     def run(
         self, compute: Callable[[Inputs], tuple[Array, ...]], *kinds: Result

@@ -38,8 +38,8 @@ class Plan(Mask):
     def _select(self, selection: Selection) -> Mask:
         return self._mask._select(selection)
 
-    def _reach(self) -> Reach:
-        return self._mask._reach()
+    def _reach(self, first: int) -> Reach:
+        return self._mask._reach(first)
 
     def _require_lengths(self, q_len: int, kv_len: int) -> None:
         planned = self._visibility

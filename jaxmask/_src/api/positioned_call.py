@@ -52,12 +52,13 @@ def _uncovered(
 
 
 class PositionedCall(NamedTuple):
-    key: Array
-    value: Array
+    key: Any  # Arrays, or `Stored`.
+    value: Any
     mask: Mask
     options: dict[str, Any]
     failed: Bool[Array, "*batch"] | bool = False  # The rows whose results must be NaN.
     indices: PositionPair = (None, None)  # In the whole sequence, if the tokens were selected.
+    has_all_queries: bool = False  # True if a negative position does not mark padding.
 
     @default_promotion()
     def selected(self, selection: Selection) -> "PositionedCall":
@@ -85,14 +86,16 @@ class PositionedCall(NamedTuple):
             failed |= _uncovered("from_fn: fn", function.lookups, "pr", positions)
         if (score_fn := options.get("score_fn")) is not None:
             by_index = counts_by(score_fn) == "index"
-            if q.size and self.key.size:
+            if q.size and 0 not in self.key.shape:
                 score_fn = for_renumbering(score_fn, self.key.dtype, heads)
                 numbers = self.indices if by_index else positions
                 failed |= _uncovered("score_fn", score_fn.lookups, "ij", numbers)
             numbers = self.indices if by_index else (q, kv)
             present = jax.tree.map(lambda n: jnp.maximum(n, 0), numbers)
+            present = (numbers[0], present[1]) if self.has_all_queries else present
             options["score_fn"] = Renumbered(score_fn, present, skips_padding, is_selected)
-        mask = Positioned(self.mask, q, kv, skips_padding)
+        places_queries = self.mask._reads("p") or not self.has_all_queries
+        mask = Positioned(self.mask, q if places_queries else None, kv, skips_padding)
         return self._replace(mask=mask, options=options, failed=failed)
 
     def within(self, mask: Mask) -> "PositionedCall":

@@ -22,6 +22,10 @@ def attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array, Array]:
     return _attend(passes, reverse_mode_only(varying(inputs)))
 
 
+def forward_only(passes: Any, inputs: Inputs) -> tuple[Array, Array, Array]:
+    return _results(passes, *passes.forward(inputs)[:2], inputs.scoring)
+
+
 def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:
     lse = normaliser.row_max * passes.unit(scoring) + normaliser.log_sum
     # An extreme sink does not survive the change of unit.

@@ -118,6 +118,7 @@ class Backend(ABC):
     name: ClassVar[str]  # What `implementation=` takes.
     needs_cuda: ClassVar[bool] = False
     is_dense: ClassVar[bool] = False  # Whether it keeps a score for every pair, and skips none.
+    reads_stored: ClassVar[bool] = False  # Whether its forward pass takes pages and 8 bits.
 
     def why_not(self, request: Request) -> str | None:
         """Why it cannot serve the call, as a clause; None if it can."""

@@ -8,13 +8,18 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.api.call import all_masks, as_flax_bias, as_flax_mask
 from jaxmask._src.api.positioned_call import PositionedCall, count_real
-from jaxmask._src.cache.kv_cache import KVCache, step
+from jaxmask._src.cache.attending import reading, specs_after_step, step
+from jaxmask._src.cache.base import Cache
+from jaxmask._src.cache.drafts import next_positions
+from jaxmask._src.cache.kinds import empty_cache, kind_of
 from jaxmask._src.cache.storage import ready_for
-from jaxmask._src.core.mesh import specs_of, with_auto_axes
+from jaxmask._src.core.arrays import default_promotion
+from jaxmask._src.core.mesh import with_auto_axes
 from jaxmask._src.flax import closures
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.lookahead import for_decoding
+from jaxmask._src.masks.padding import padding
 from jaxmask._src.masks.positional import causal
 from jaxmask._src.scores.options import hoisted
 from jaxmask._src.sharding.split import spec_of_result
@@ -33,14 +38,23 @@ OWN, FUSED = "this module is its own", "the products are fused with the softmax"
 _IN_CROSS_ATTENTION = {
     "valid": "To pad a memory or its queries, pass mask=padding(kv_valid, q_valid=q_valid).",
     "input_positions": "A memory and its queries have no positions in common.",
-    "decode": "To attend to a memory, use decode=False.",
+    "decode": "To attend to a memory, use decode=False, or keeps_memory=True.",
 }
 
 
 class LayerResult(NamedTuple):
     out: Float[Array, "*batch T heads dim"]
-    cache: KVCache | None
+    cache: Cache | None
     weights: Float[Array, "*batch heads T S"] | None
+
+
+class Tokens(NamedTuple):
+    """What a call says of its tokens."""
+
+    valid: Any
+    input_positions: Any
+    parents: Any
+    memory_valid: Any
 
 
 def sources(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> tuple[Array, Array]:
@@ -109,15 +123,15 @@ def attend(
     operands: Sequence[Array],
     mask: Mask,
     options: dict[str, Any],
+    given: Tokens,
     *,
     is_cross: bool,
-    cache: KVCache | None,
-    valid: Any,
-    input_positions: Any,
+    cache: Cache | None,
     with_weights: bool,
 ) -> LayerResult:
     """Attention over projections, through `cache` if there is one. `options` include `rotary`."""
-    query, key, value = operands
+    (query, key, value), (valid, input_positions, parents, memory_valid) = operands, given
+    mask = mask if memory_valid is None else mask & padding(memory_valid)
     *batch, tokens, heads, _ = query.shape
     require_same_tokens(query, key, is_cross, valid=valid, input_positions=input_positions)
     # One query and one key are a step of Flax's own decoding, wherever the key comes from.
@@ -125,19 +139,22 @@ def attend(
         require_same_tokens(query, key, is_cross, decode=cache)
     options = options | {"bias": as_flax_bias(options["bias"])}
 
+    if cache is None:
+        refuse("a draft tree needs decode=True, and a cache", parents=parents)
+
     real, positions = arguments.valid_tokens(valid, (*batch, tokens)), None
     if cache is not None:
         cache = ready_for(cache, key)
-        positions = count_real(real.values, cache.lengths)
+        positions = next_positions(cache, real.values, parents)
     elif valid is not None:
         positions = count_real(real.values, jnp.zeros(batch, jnp.int32))
     query, key = rotated(query, key, options.pop("rotary"), input_positions, positions)
 
     def compute(
-        query: Array, call: PositionedCall, cache: KVCache | None, valid: Any, positions: Any
+        query: Array, call: PositionedCall, cache: Cache | None, positions: Any, *tokens: Any
     ) -> LayerResult:
         if cache is not None:
-            call, cache = step(cache, query, call, valid)
+            call, cache = step(cache, query, call, *tokens)
         elif positions is not None:
             call = call.positioned(positions, positions, heads)
         weights = _weights(call, query, cache) if with_weights else None
@@ -145,12 +162,72 @@ def attend(
 
     def specs() -> Any:
         weights: Any = spec_of_result(query, key, of_pairs=True) if with_weights else None
-        return LayerResult._make([spec_of_result(query, key), specs_of(cache), weights])
+        return LayerResult._make(
+            [spec_of_result(query, key), specs_after_step(cache, parents), weights]
+        )
 
     if positions is None:
-        return compute(query, PositionedCall(key, value, mask, options), None, None, None)
+        return compute(query, PositionedCall(key, value, mask, options), None, None)
     call = PositionedCall(key, value, mask, hoisted(options, query), real.unsound_rows())
-    return with_auto_axes(compute, query, call, cache, valid, positions, like=specs)
+    return with_auto_axes(compute, query, call, cache, positions, valid, parents, like=specs)
+
+
+def recalls(keeps_memory: bool, decode: bool, has_memory: bool, memory_valid: Any) -> bool:
+    """Whether a call is `recall`'s, and not `attend`'s."""
+    if not has_memory:
+        refuse("it goes with inputs_k, which is None", memory_valid=memory_valid)
+    if keeps_memory and not (decode or has_memory):
+        raise ValueError(
+            "inputs_k must be given with keeps_memory=True and decode=False, got None."
+        )
+    return keeps_memory and decode
+
+
+def recall(
+    operands: Sequence[Array],
+    mask: Mask,
+    options: dict[str, Any],
+    given: Tokens,
+    *,
+    is_cross: bool,
+    cache: Cache | None,
+    with_weights: bool,
+) -> LayerResult:
+    """Cross-attention to the memory in `cache`. Keys and values among the operands replace that."""
+    query, *new = operands
+    options = options | {"bias": as_flax_bias(options["bias"])}
+    own = {"rotary": options.pop("rotary"), **given._replace(memory_valid=None)._asdict()}
+    refuse("a memory and its queries have no positions in common", **own)
+    if new:
+        *batch, tokens, kv_heads, dim = new[0].shape
+        if cache is None or cache.lengths.shape != tuple(batch) or cache.capacity < tokens:
+            kind = {} if cache is None else kind_of(cache)
+            cache = empty_cache(tuple(batch), max(tokens, 1), kv_heads, dim, query.dtype, **kind)
+        cache = cache.reset(True).append(*new, given.memory_valid)
+    if (memory := cache) is None:
+        raise ValueError("inputs_k must be given in the first call that keeps a memory, got None.")
+
+    def compute(query: Array, call: PositionedCall, memory: Cache) -> tuple[Array, Array | None]:
+        call = reading(memory, query, call)
+        return call.attend(query), _at_indices(call, query, memory) if with_weights else None
+
+    def specs() -> Any:
+        weights = spec_of_result(query, query, of_pairs=True) if with_weights else None
+        return spec_of_result(query, query), weights
+
+    call = PositionedCall(None, None, mask, hoisted(options, query))
+    out, weights = with_auto_axes(compute, query, call, memory, like=specs)
+    return LayerResult(out, memory, weights)
+
+
+@default_promotion()
+def _at_indices(call: PositionedCall, query: Array, memory: Cache) -> Array:
+    """The weights with a column for each of the memory's tokens, as without a cache."""
+    indices, beyond = memory.indices, memory.indices.shape[-1]
+    nowhere = jnp.full((*indices.shape[:-1], memory.capacity), beyond, jnp.int32)
+    places, slots = jnp.where(indices < 0, beyond, indices), jnp.arange(beyond, dtype=jnp.int32)
+    slots = jnp.put_along_axis(nowhere, places, slots, -1, inplace=False, mode="drop")
+    return jnp.take_along_axis(call.weights(query), slots[..., None, None, :], -1, "fill", 0)
 
 
 def rotated(
@@ -185,7 +262,7 @@ def rotate(rotary: Rotary, x: Array, positions: Array) -> Array:
     return result.astype(x.dtype)
 
 
-def _weights(call: PositionedCall, query: Array, cache: KVCache | None) -> Array:
+def _weights(call: PositionedCall, query: Array, cache: Cache | None) -> Array:
     if cache is None:
         return call.weights(query)
     if cache.ring:

@@ -133,8 +133,8 @@ class Mask:
         parts = {n: x._select(selection) for n, x in vars(self).items() if isinstance(x, Mask)}
         return replace(self, **parts)  # pyright: ignore[reportArgumentType]
 
-    def _reach(self) -> Reach:
-        """How many positions before its own a query can see at most."""
+    def _reach(self, first: int) -> Reach:
+        """How many positions before its own a query can see at most, besides the `first` keys."""
         return INT_MAX
 
     def _soundness(self) -> arguments.Soundness | None:
@@ -357,8 +357,8 @@ class _Pair(Mask):
     left: Mask
     right: Mask
 
-    def _joint_reach(self, of_ints: Any, of_arrays: Any) -> Reach:
-        both = self.left._reach(), self.right._reach()
+    def _joint_reach(self, first: int, of_ints: Any, of_arrays: Any) -> Reach:
+        both = self.left._reach(first), self.right._reach(first)
         return (of_ints if all(isinstance(n, int) for n in both) else of_arrays)(*both)
 
 
@@ -374,8 +374,8 @@ class Both(_Pair):
             context = replace(context, band=(max(low, context.band[0]), min(high, context.band[1])))
         return all_of([self.left._term(context), self.right._term(context), *present])
 
-    def _reach(self) -> Reach:
-        return self._joint_reach(min, jnp.minimum)
+    def _reach(self, first: int) -> Reach:
+        return self._joint_reach(first, min, jnp.minimum)
 
     def __repr__(self) -> str:
         return f"{_operand(self.left, _AND)} & {_operand(self.right, _AND + 1)}"
@@ -389,8 +389,8 @@ class Either(_Pair):
         context, present = placed(context, self._placings())
         return all_of([either(self.left._term(context), self.right._term(context)), *present])
 
-    def _reach(self) -> Reach:
-        return self._joint_reach(max, jnp.maximum)
+    def _reach(self, first: int) -> Reach:
+        return self._joint_reach(first, max, jnp.maximum)
 
     def __repr__(self) -> str:
         return f"{self.left!r} | {_operand(self.right, _OR + 1)}"

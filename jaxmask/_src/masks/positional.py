@@ -140,7 +140,7 @@ class Window(Mask):
         if self.align == "top_left" and self._reads("p"):
             yield Placing(repr(self))
 
-    def _reach(self) -> Reach:
+    def _reach(self, first: int) -> Reach:
         return _reach_of(self.left, 0)
 
     def __repr__(self) -> str:
@@ -165,7 +165,7 @@ class SlidingWindow(_AroundTheQuery):
         nonzero = jnp.broadcast_to(size != 0, (len(size), 1, context.rows.count))
         return all_of([term, context.only(context.rows, nonzero, padding=False)])
 
-    def _reach(self) -> Reach:
+    def _reach(self, first: int) -> Reach:
         return _reach_of(self.size, 1)
 
     def __repr__(self) -> str:
@@ -185,7 +185,7 @@ class Chunked(_AroundTheQuery):
         reach = known_limit(self.size) - 1
         return context.between(here - into_chunk, last, (reach, reach))
 
-    def _reach(self) -> Reach:
+    def _reach(self, first: int) -> Reach:
         size = self.size.value if isinstance(self.size, Fixed) else jnp.maximum(self.size, 1)
         return size - 1
 
@@ -200,6 +200,11 @@ class Prefix(Mask):
     def _term(self, context: MaskContext) -> Term:
         n = context.per_sequence("prefix: n", size_array(self.n))
         return context.below(context.keys, n, padding=False)
+
+    def _reach(self, first: int) -> Reach:
+        if isinstance(self.n, Fixed):
+            return 0 if self.n.value <= first else INT_MAX
+        return jnp.where(self.n <= first, 0, INT_MAX) if first else INT_MAX
 
     def __repr__(self) -> str:
         return call_repr("prefix", self.n)

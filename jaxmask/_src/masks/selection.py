@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import is_traced, pad_axis, tile_count, with_rank
+from jaxmask._src.core.refusal import refused
 from jaxmask._src.core.sizes import INT_MAX, Sizes, batch_first_hint, require_batch
 
 
@@ -81,10 +82,8 @@ class Selection:
         )
 
     def _refuse(self, rows: Bool[Array, "*batch"], message: Callable[[], str]) -> None:
-        if is_traced(rows):
+        if is_traced(refused(rows, message)):
             self.uncovered |= rows
-        elif rows.any():
-            raise ValueError(message())
 
     def _take(
         self, name: str, values: Array, indices: Array, axis: int, rank: int, block: int = 1

@@ -17,6 +17,7 @@ class Visibility:
     block_lists: dict[TileShape, BlockList]
     q_len: int = static()
     kv_len: int = static()
+    is_of_cache: bool = static(default=False)  # Then most keys may be unseen, and hold anything.
 
     @property
     def is_same_for_all_heads(self) -> bool:

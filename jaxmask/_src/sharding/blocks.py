@@ -41,6 +41,7 @@ class Block(NamedTuple):
             {},
             self.q_len,
             self.kv_len,
+            whole.is_of_cache,
         )
 
     def pairs(self, x: Array) -> Array:

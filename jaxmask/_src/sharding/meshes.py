@@ -44,6 +44,11 @@ def distribute(passes: Passes, query: Any, key: Any) -> Passes:
     return mapped if split.batch or mesh.manual_axes else vmap_as_batch(mapped, partitioned)
 
 
+def may_be_sharded(operands: Any) -> bool:
+    mesh = mesh_of(operands)
+    return jax.device_count() > 1 if mesh.empty else mesh.size > 1
+
+
 def _typed(x: Any, mesh: AbstractMesh) -> jax.ShapeDtypeStruct:
     sharding = NamedSharding(mesh, jax.typeof(x).sharding.spec)
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

@@ -12,22 +12,20 @@ from jaxtyping import Array, Float, Int32
 from jaxmask._src.backends import correction, protocol
 from jaxmask._src.backends.blockwise import tiles
 from jaxmask._src.backends.blockwise.tiles import Lazy, Tile, Tiled, Tiling, add_at, take, visit
-from jaxmask._src.backends.padding import real_tokens, without_padding, without_padding_tokens
+from jaxmask._src.backends.padding import without_padding, without_padding_tokens
 from jaxmask._src.backends.protocol import ArrayGradients, Inputs, Normaliser, with_sink
-from jaxmask._src.core.arrays import accumulator_dtype
+from jaxmask._src.backends.stored import FEW_QUERIES
+from jaxmask._src.core.arrays import accumulator_dtype, by_group
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask._src.scores.scoring import Scoring
-
-_FEW_QUERIES = 32
 
 
 def forward(platform: str, inputs: Inputs) -> protocol.Attended:
     query, key, value, visibility, scoring = inputs
     tiling = Tiling.of(platform, key, visibility)
     # Padding in queries and keys only reaches scores here, and the mask replaces those.
-    if visibility.q_len <= _FEW_QUERIES:  # Cutting up a whole cache would cost far more.
-        real = real_tokens(visibility.by_key, tiling.kv_heads)
-        columns = tiling.lazy_columns(key, None), tiling.lazy_columns(value, real)
+    if visibility.is_of_cache or visibility.q_len <= FEW_QUERIES:  # Few tiles are read twice.
+        columns = tiling.lazy_columns(key), tiling.lazy_columns(value)
     else:
         columns = tiling.columns(key), tiling.columns(without_padding(value, visibility.by_key))
     scoring = scoring.map_pairs(tiling.pairs)
@@ -70,7 +68,10 @@ def _forward(
         def step(tile: Tile, so_far: _Row) -> _Row:
             local, values = scoring.map_pairs(tile.of_pairs), take(v, tile.column)
             scaled = _scaled(queries, take(k, tile.column), rows, local)
-            scores = local.scores(scaled, tile.visible(), *tile.indices())
+            scores = local.scores(scaled, visible := tile.visible(), *tile.indices())
+            if isinstance(v, Lazy):  # A weight of zero would not silence a NaN.
+                seen = by_group(visible, visible.shape[1] // values.shape[1]).any((2, 3))
+                values = jnp.where(seen[..., None], values, 0)
             row_max = jnp.maximum(so_far.row_max, scores.max(-1, keepdims=True))
             weights, rescale = jnp.exp(scores - row_max), jnp.exp(so_far.row_max - row_max)
             kept = local.drop(weights) * shrink

@@ -15,7 +15,7 @@ MOST_SMALL_TOKENS = 384
 
 
 class Blockwise(Backend):
-    name = "blockwise"
+    name, reads_stored = "blockwise", True
 
     def is_small(self, platform: str, q_len: int, kv_len: int) -> bool:
         return platform == "cpu" and max(q_len, kv_len) <= MOST_SMALL_TOKENS

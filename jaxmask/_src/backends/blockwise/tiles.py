@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core import arrays
 from jaxmask._src.core.arrays import pad_axis, round_up, shared_index, tile_count
 from jaxmask._src.core.pytree import pytree, static
@@ -57,20 +58,15 @@ class Tiling(NamedTuple):
     def columns(self, x: Float[Array, "batch S kv_heads dim"]) -> Tiled:
         return self._cut(x.astype(self.operand_dtype), self.shape.columns)
 
-    def lazy_columns(self, x: Float[Array, "batch S kv_heads dim"], real: Array | None) -> "Lazy":
-        """`columns`, but each tile is cut when it is taken. It zeroes the tokens not `real`."""
+    def lazy_columns(self, x: Float[Array, "batch S kv_heads dim"] | Stored) -> "Lazy":
+        """`columns`, but each tile is cut when it is taken."""
         width = self.shape.columns
 
         def cut(sequences: Array, index: Array) -> Array:
             tokens = jnp.minimum(index * width + jnp.arange(width, dtype=jnp.int32), x.shape[1] - 1)
-            own = sequences[:, None], tokens
-            tile = x[own]
-            if real is not None:
-                kept = real[shared_index(real, own[:1])[0], :, tokens[None]]
-                tile = jnp.where(kept[..., None], tile, 0)
-            return self.columns(tile)[:, 0]
+            return self.columns(x[sequences[:, None], tokens])[:, 0]
 
-        return Lazy(jnp.arange(len(x), dtype=jnp.int32), cut, x.shape)
+        return Lazy(jnp.arange(x.shape[0], dtype=jnp.int32), cut, x.shape)
 
     def pairs(self, x: Array) -> Array:
         return arrays.pad_pairs(x, self.shape.rows, self.shape.columns)
