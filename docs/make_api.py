@@ -12,7 +12,7 @@ PAGE = Path(__file__).with_name("api.md")
 _MODULES = jm, jm.nnx, jm.linen, jm.tiling
 _OPERATORS = "__call__", "__getitem__", "__iter__", "__len__"
 # Users get these from a function. Their constructors are private.
-_NEVER_CONSTRUCTED = jm.Explanation, jm.KVCache, jm.Mask, jm.Plan
+_NEVER_CONSTRUCTED = jm.Cache, jm.Explanation, jm.KVCache, jm.PagedKVCache, jm.Mask, jm.Plan
 _HEAD = """# API reference
 
 `python -m docs.make_api` writes this page from the docstrings. `T` counts queries and `S` keys; `p`
@@ -25,7 +25,7 @@ from flax import nnx
 
 from jaxmask import *
 from jaxmask.linen import MultiHeadDotProductAttention
-from jaxmask.nnx import MultiHeadAttention
+from jaxmask.nnx import MultiHeadAttention, edit_caches
 from jaxmask.tiling import Layout, Traversal
 ```"""
 

@@ -14,12 +14,10 @@ from jaxtyping import Array, Bool, Int32
 
 from examples.checkpoint import CheckpointError, load
 from examples.llama import Llama
+from examples.prompts import PromptError, check
+from examples.serving import serve, speculate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-class PromptError(ValueError):
-    """Prompts that the model cannot continue."""
 
 
 class _Progress(NamedTuple):
@@ -32,7 +30,7 @@ def generate(
     model: Llama, prompts: Sequence[Sequence[int]], max_tokens: int, stop_ids: Sequence[int] = ()
 ) -> list[list[int]]:
     """The ids that follow each prompt: `max_tokens` of them, or up to and with a stop id."""
-    _check(model, prompts, max_tokens)
+    check(model, prompts, max_tokens)
     tokens, valid = _left_padded(prompts)
     model = nnx.clone(model)  # The caches are donated, so the caller's model must not hold them.
     model.init_cache(len(prompts), capacity=tokens.shape[1] + max_tokens)
@@ -96,22 +94,7 @@ def _left_padded(
     return tokens, valid
 
 
-def _check(model: Llama, prompts: Sequence[Sequence[int]], max_tokens: int) -> None:
-    vocab, context = model.config.vocab_size, model.config.max_position_embeddings
-    if max_tokens < 1:
-        raise PromptError(f"max_tokens must be positive, got {max_tokens}.")
-    if len(prompts) == 0:
-        raise PromptError("there are no prompts.")
-    for number, prompt in enumerate(prompts, 1):
-        if len(prompt) == 0:
-            raise PromptError(f"prompt {number} is empty.")
-        if not all(0 <= token < vocab for token in prompt):
-            raise PromptError(f"prompt {number} has an id outside the model's {vocab} tokens.")
-        if len(prompt) + max_tokens > context:
-            raise PromptError(
-                f"prompt {number} and its answer must fit in {context} tokens, "
-                f"got {len(prompt)} and {max_tokens}."
-            )
+METHODS = {"batch": generate, "queue": serve, "speculate": speculate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -126,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         model, tokenizer, stop_ids = load(args.model, jnp.dtype(dtype))
         prompts = [tokenizer.encode(prompt, chat=not args.plain) for prompt in args.prompts]
-        answers = generate(model, prompts, args.tokens, stop_ids)
+        answers = METHODS[args.method](model, prompts, args.tokens, stop_ids)
     except (CheckpointError, PromptError) as error:
         parser.error(str(error))
 
@@ -137,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m examples.generate", description=__doc__)
-    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several run as one batch")
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="one or several")
     parser.add_argument(
         "--model",
         default=DEFAULT_MODEL,
@@ -155,6 +138,12 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype",
         choices=["float32", "bfloat16"],
         help="of the weights and the caches (default: float32 on a CPU, bfloat16 elsewhere)",
+    )
+    parser.add_argument(
+        "--method",
+        choices=list(METHODS),
+        default="batch",
+        help="one padded batch, continuous batching on pages, or draft trees (default: batch)",
     )
     parser.add_argument(
         "--plain",

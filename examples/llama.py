@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -68,9 +69,9 @@ class Block(nnx.Module):
         self.down_proj = linear(inner, width)
 
     def __call__(
-        self, x: Float[Array, "batch T width"], valid: Bool[Array, "batch T"]
+        self, x: Float[Array, "batch T width"], **tokens: Any
     ) -> Float[Array, "batch T width"]:
-        x = x + self.self_attn(self.input_layernorm(x), valid=valid)
+        x = x + self.self_attn(self.input_layernorm(x), **tokens)
         normed = self.post_attention_layernorm(x)
         return x + self.down_proj(nnx.silu(self.gate_proj(normed)) * self.up_proj(normed))
 
@@ -86,16 +87,23 @@ class Llama(nnx.Module):
         if not config.tie_word_embeddings:
             self.lm_head = nnx.Linear(width, vocab, use_bias=False, **shared)
 
-    def init_cache(self, batch: int, capacity: int) -> None:
+    def init_cache(self, batch: int, capacity: int, **kind: Any) -> None:
         for layer in self.layers:
-            layer.self_attn.init_cache((batch, capacity, self.config.hidden_size))
+            layer.self_attn.init_cache((batch, capacity, self.config.hidden_size), **kind)
 
     def __call__(
         self, tokens: Int32[Array, "batch T"], valid: Bool[Array, "batch T"]
     ) -> Float[Array, "batch vocab"]:
         """Adds the valid tokens to the caches, and gives the logits of what follows the last."""
-        x = self.embed_tokens(tokens)
+        return self.logits(self.states(tokens, valid=valid)[:, -1])
+
+    def states(self, ids: Int32[Array, "batch T"], **tokens: Any) -> Float[Array, "batch T width"]:
+        """`tokens` may have the attention layers' `valid` and `parents`."""
+        x = self.embed_tokens(ids)
         for layer in self.layers:
-            x = layer(x, valid)
+            x = layer(x, **tokens)
+        return x
+
+    def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
         head = self.embed_tokens.attend if self.config.tie_word_embeddings else self.lm_head
-        return head(self.norm(x[:, -1]))
+        return head(self.norm(states))

@@ -1,11 +1,15 @@
-"""Masks from the literature, each a few lines over jaxmask's public interface.
+"""Masks and biases from the literature, each a few lines over jaxmask's public interface.
 
 Built-in masks say as much of each as they can, since they need no bits; `from_fn` says the rest.
 In the pictures a row is a query, a column is a key, and # is visible.
 """
 
+import math
+
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
 
 import jaxmask as jm
 
@@ -105,3 +109,78 @@ def image_spans(image_ids: Int[ArrayLike, "*batch T"]) -> jm.Mask:
         # # # # #
     """
     return jm.causal() | jm.segments(image_ids, pad_id=0)
+
+
+def shifted_windows(height: int, width: int, size: int, shift: int) -> jm.Mask:
+    """Square windows of an image stored row by row, moved down and right by `shift` (Swin).
+
+    Nothing is rolled: a window that the border cuts is just smaller. The pixels that see each
+    other, in `shifted_windows(4, 6, 4, 2)`:
+
+        a a b b b b
+        a a b b b b
+        c c d d d d
+        c c d d d d
+    """
+    row, column = jnp.divmod(jnp.arange(height * width), width)
+    ids = (row - shift) // size * (width + 1) + (column - shift) // size
+    reach = (size - 1) * (width + 1)
+    return jm.window(reach, reach) & jm.segments(ids)
+
+
+def top_blocks(
+    query: Float[Array, "batch T heads dim"],
+    key: Float[Array, "batch T kv_heads dim"],
+    size: int,
+    count: int,
+) -> jm.Mask:
+    """For each block of queries, the `count` blocks of keys whose mean fits its own best (MoBA).
+
+    The heads of a group choose together. A mean holds later tokens of its block, so a causal
+    model must choose for each query, with `blocks(indices, (1, size))`. One outcome with `size=2`
+    and `count=1`:
+
+        . . . . # #
+        . . . . # #
+        # # . . . .
+        # # . . . .
+        # # . . . .
+        # # . . . .
+    """
+    batch, tokens, kv_heads, dim = key.shape
+    if tokens % size:
+        raise ValueError(f"The tokens must be a multiple of size {size}, got {tokens}.")
+    pooled = (
+        x.reshape(batch, -1, size, kv_heads, x.shape[2] // kv_heads, dim) for x in (query, key)
+    )
+    fit = jnp.einsum("bmhd,bnhd->bhmn", *(x.mean((2, 4)) for x in pooled))
+    return jm.blocks(jax.lax.top_k(fit, count)[1], size)
+
+
+def t5_bias(
+    table: Float[Array, "buckets heads"],
+    h: Int[Array, ""],
+    distance: Int[Array, ""],
+    *,
+    two_sided: bool,
+    furthest: int = 128,
+) -> Float[Array, ""]:
+    """T5's learned bias, for `score_fn=lambda s, b, h, i, j: s + t5_bias(table, h, j - i, ...)`.
+
+    Half of a side's buckets hold one distance each, and the others grow up to `furthest`. The
+    buckets, of a table of 8 with `furthest=8`:
+
+        0 5 6 6 7 7
+        1 0 5 6 6 7
+        2 1 0 5 6 6
+        2 2 1 0 5 6
+        3 2 2 1 0 5
+        3 3 2 2 1 0
+    """
+    count = len(table) // 2 if two_sided else len(table)
+    exact, away = count // 2, np.arange(furthest + 1)
+    grown = np.log(np.maximum(away, exact) / exact) / math.log(furthest / exact) * (count - exact)
+    buckets = np.minimum(np.minimum(away, exact) + (grown + 1e-9).astype(int), count - 1)
+    ahead = count + buckets[1:] if two_sided else np.zeros(furthest, int)
+    by_distance = jnp.asarray(np.r_[buckets[::-1], ahead])
+    return table[by_distance[jnp.clip(distance, -furthest, furthest) + furthest], h]

@@ -28,7 +28,9 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from examples.checkpoint import CheckpointError, load
-from examples.generate import DEFAULT_MODEL, PromptError, generate, main
+from examples.generate import DEFAULT_MODEL, METHODS, generate, main
+from examples.prompts import PromptError
+from examples.serving import drafts, serve, speculate
 
 pytestmark = pytest.mark.usefixtures("on_cpu")  # A GPU's float32 products are less exact.
 
@@ -116,7 +118,24 @@ def test_smollm2_answers_as_it_does_in_transformers():
 
     prompts = [tokenizer.encode(case["prompt"], chat=True) for case in cases]
     assert prompts == [case["prompt_ids"] for case in cases]
-    assert generate(model, prompts, 32, stop_ids) == [case["answer_ids"] for case in cases]
+    for method in METHODS.values():
+        assert method(model, prompts, 32, stop_ids) == [case["answer_ids"] for case in cases]
+
+
+@pytest.mark.slow
+def test_a_queue_on_few_pages_and_draft_trees_give_the_greedy_tokens(folder):
+    model, prompts = loaded(folder).model, [*PROMPTS, [5], [3, 4, 3, 4, 3, 9, 3], [8, 8]]
+    stop = [whole_answers(model, PROMPTS)[0][3]]
+    greedy = generate(model, prompts, TOKENS, stop)
+    assert serve(model, prompts, TOKENS, stop, rows=3, pages=8, page_size=4) == greedy
+    assert speculate(model, prompts, TOKENS, stop) == greedy
+    with pytest.raises(PromptError, match="4 pages"):
+        serve(model, prompts, TOKENS, pages=4, page_size=4)
+
+
+def test_drafts_are_what_followed_the_last_token_before():
+    ids, parents = drafts([7, 1, 2, 7, 1, 3, 7, 4, 7], nodes=8, depth=2)
+    assert (ids, parents) == ([7, 4, 7, 1, 3, 2], [-1, 0, 1, 0, 3, 3])
 
 
 @pytest.mark.slow

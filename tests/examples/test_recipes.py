@@ -2,11 +2,12 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from examples import recipes
-from tests.support import data, rules
+from tests.support import data, oracle, rules
 from tests.support.checks import not_interpreted
 from tests.support.compiling import quick_jit
 from tests.support.decoding import slow_without_kernels
@@ -50,7 +51,18 @@ def in_image_spans(query, key):
     return key <= query or IMAGE_IDS[query] == IMAGE_IDS[key] != 0
 
 
+def in_shifted_window(query, key):
+    """As Swin does it: roll the image, cut it up, and keep apart what the roll has joined."""
+
+    def window_and_side(pixel):
+        places = zip(divmod(pixel, WIDTH), (HEIGHT, WIDTH), strict=True)
+        return [((x - 2) % length // 4, x < 2) for x, length in places]
+
+    return window_and_side(query) == window_and_side(key)
+
+
 RECIPES = {
+    "shifted_windows": ((HEIGHT, WIDTH, 4, 2), in_shifted_window),
     "dilated_window": ((100, 3), in_dilated_window),
     "neighborhood_2d": ((HEIGHT, WIDTH, 5), in_neighborhood),
     "tree": ((PARENTS, PREFIX), in_tree),
@@ -115,3 +127,18 @@ def test_a_picture_is_true(recipe, arguments):
     lines = re.findall(r"^ +([#. ]+)$", recipe.__doc__, re.MULTILINE)
     picture = np.array([line.split() for line in lines if line.strip()]) == "#"
     np.testing.assert_array_equal(to_array(lambda: recipe(*arguments), *picture.shape), picture)
+
+
+def test_top_blocks_takes_the_blocks_with_the_greatest_sum_of_products():
+    x = data.inputs(np.float32, 24, batch=(2,), heads=4, kv_heads=2, dim=8)
+    got = quick_jit(lambda q, k: recipes.top_blocks(q, k, 4, 2).to_array(24, 24, heads=4))(*x[:2])
+    sums = oracle.Scores(x.q, x.k).values.reshape(2, 2, 2, 6, 4, 6, 4).sum((2, 4, 6))
+    is_chosen = sums >= np.sort(sums)[..., -2:-1]
+    np.testing.assert_array_equal(got, is_chosen.repeat(2, 1).repeat(4, 2).repeat(4, 3))
+
+
+def test_the_picture_of_t5s_buckets_is_true():
+    lines = re.findall(r"^ +(\d[\d ]+)$", recipes.t5_bias.__doc__, re.MULTILINE)
+    distance, table = np.arange(6) - np.arange(6)[:, None], jnp.arange(8)[:, None]
+    got = recipes.t5_bias(table, 0, distance, two_sided=True, furthest=8)
+    np.testing.assert_array_equal(got, np.loadtxt(lines))

@@ -1,6 +1,7 @@
 """`Cache`: what every kind of cache can do."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import jax
@@ -130,7 +131,7 @@ class Cache(Fields):
 
         They are numbers in the last batch dim, and may be more or fewer than there were.
         """
-        return edited(editing.take, self, rows)
+        return edited(editing.take, self, rows, like=partial(editing.specs_of_taken, rows))
 
     def reset(self, rows: arguments.Values) -> Self:
         """The cache with the rows empty where this bool `(*batch,)` is true."""
@@ -149,7 +150,7 @@ class Cache(Fields):
         The next token gets the position and the index of the first that is gone. A ring must
         still hold that one, and does not get back what these have overwritten.
         """
-        return edited(editing.rewind, self, n, ends_draft=True)
+        return edited(editing.rewind, self, n, like=editing.specs_without_draft)
 
     def keep(self, accepted: arguments.Values) -> Self:
         """The cache with only those of the last call's tokens that this `(*batch, T)` flags.
@@ -157,7 +158,7 @@ class Cache(Fields):
         After a draft tree they must be one path from its root. It is as if that call had brought
         these tokens alone.
         """
-        return edited(editing.keep, self, accepted, ends_draft=True)
+        return edited(editing.keep, self, accepted, like=editing.specs_without_draft)
 
 
 def map_caches(edit: Callable[..., Cache], tree: _Tree, *others: Any) -> _Tree:

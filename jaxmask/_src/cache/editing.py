@@ -1,6 +1,7 @@
 """Changes which tokens a cache's rows hold. A row is a place in the last batch dim."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,20 +16,32 @@ from jaxmask._src.cache.drafts import branching_rows
 from jaxmask._src.cache.eight_bits import encoded
 from jaxmask._src.cache.fields import EMPTY, LOST, AnyCache, Fields
 from jaxmask._src.core.arrays import broadcasts_to, default_promotion
-from jaxmask._src.core.mesh import specs_of, with_auto_axes
+from jaxmask._src.core.mesh import explicit_axes, mesh_of, specs_of, with_auto_axes
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.masks import arguments
 
 
 def edited(
-    edit: Callable[..., AnyCache], cache: AnyCache, *args: Any, ends_draft: bool = False
+    edit: Callable[..., AnyCache], cache: AnyCache, *args: Any, like: Callable[..., Any] = specs_of
 ) -> AnyCache:
-    """Keeps the cache's sharding. Scanned layers' pools are edited one by one."""
+    """The result is sharded `like(cache)`. Scanned layers' pools are edited one by one."""
     if cache.page_table is not None and cache.key.ndim > 4:
         axes = [0 if isinstance(x, Fields) else None for x in (cache, *args)]
-        return jax.vmap(functools.partial(edited, edit, ends_draft=ends_draft), axes)(cache, *args)
-    like = replace(cache, draft=None) if ends_draft else cache
-    return with_auto_axes(default_promotion()(edit), cache, *args, like=lambda: specs_of(like))
+        return jax.vmap(functools.partial(edited, edit, like=like), axes)(cache, *args)
+    return with_auto_axes(default_promotion()(edit), cache, *args, like=lambda: like(cache))
+
+
+def specs_without_draft(cache: Fields) -> Any:
+    return specs_of(replace(cache, draft=None))
+
+
+def specs_of_taken(rows: Any, cache: Fields) -> Any:
+    """Rows that their axes do not divide are whole."""
+    mesh, place = mesh_of((cache, rows)), cache.lengths.ndim - 1
+    devices = math.prod(mesh.shape[axis] for axis in [(), *explicit_axes(cache.lengths)][-1])
+    if arguments.as_array("take: rows", rows).size % devices == 0:
+        return specs_of(cache)
+    return fields.map_rows(lambda x: jax.P(*x[:place], None, *x[place + 1 :]), specs_of(cache))
 
 
 def take(cache: AnyCache, rows: Any) -> AnyCache:

@@ -209,6 +209,10 @@ def _occurrences(
     columns = len(column_ids)
     slots = 2 * columns + 1
     index = jnp.arange(columns, dtype=jnp.int32)
+    if len(row_ids) == 1:  # A step of decoding needs no table of the whole cache.
+        matches = column_ids == row_ids
+        first, last = jnp.where(matches, index, columns).min(), jnp.where(matches, index, -1).max()
+        return first[None], last[None], (matches.sum() > last - first)[None]
     # Only the two ends of a run of equal ids write, so that few writes contend for a slot.
     starts = (column_ids != jnp.roll(column_ids, 1)) | (index == 0)
     ends = (column_ids != jnp.roll(column_ids, -1)) | (index == columns - 1)
