@@ -1,4 +1,7 @@
-"""A derivative is right, or its error names the implementation that has it."""
+"""Derivatives of every mode and order, and checkpoints: the table in docs/guarantees.md."""
+
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,62 +9,145 @@ import numpy as np
 import pytest
 
 import jaxmask as jm
-from jaxmask._src.backends import registry
-from jaxmask._src.backends.protocol import Functions
-from tests.support import data, oracle, rules
-from tests.support.checks import not_interpreted
+from tests.support import data, oracle, rules, score_mods
+from tests.support.checks import assert_near, not_interpreted, tiled_only
+from tests.support.compiling import quick_jit
 
-RULE, TOKENS = rules.causal(), 40
-
-
-def loss(implementation, x):
-    def of_query(q):
-        out = jm.attention(q, x.k, x.v, RULE.mask(), implementation=implementation)
-        return (out * x.d_out).astype(jnp.float32).sum()
-
-    return of_query
+TOKENS = 40
+RULE = rules.causal() & rules.padding(q_lengths=np.array([37, 40]), kv_lengths=np.array([35, 40]))
 
 
-def forward(f, q, step):
-    return jax.jvp(f, (q,), (step,))[1]
+def dot(first, second):
+    products = jax.tree.map(lambda a, b: jnp.vdot(jnp.float32(a), jnp.float32(b)), first, second)
+    return sum(jax.tree.leaves(products))
 
 
-def forward_over_reverse(f, q, step):
-    return forward(jax.grad(f), q, step)
+def along(f, x, step):
+    """`f` on the line through `x`, and on a second one."""
+    return lambda t: f(
+        jax.tree.map(lambda x, d: x + (t[0] * d + t[1] * x).astype(x.dtype), x, step)
+    )
 
 
-def reverse_over_reverse(f, q, step):
-    return jax.grad(lambda q: (jax.grad(f)(q) * step).astype(jnp.float32).sum())(q)
+def jvp(f, step):
+    return lambda x: jax.jvp(f, (x,), (step,))[1]
 
 
-def expected(mode, x, step):
-    def gradient(q):
-        return oracle.attention(q, x.k, x.v, RULE.visible(TOKENS, TOKENS), d_out=x.d_out).dq
-
-    q, step = x.q.astype(np.float64), step.astype(np.float64)
-    if mode is forward:
-        return (gradient(q) * step).sum()
-    return (gradient(q + 1e-5 * step) - gradient(q - 1e-5 * step)) / 2e-5
+def grad(f, step):
+    return lambda x: dot(jax.grad(f)(x), step)
 
 
-@not_interpreted
-@pytest.mark.parametrize("mode", [forward, forward_over_reverse, reverse_over_reverse])
-def test_other_derivatives_are_right_or_name_the_reference(backend, mode):
-    x = backend.inputs(TOKENS, dim=8)
+saving = functools.partial(
+    jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("jaxmask")
+)
+offloading = functools.partial(
+    jax.checkpoint,
+    policy=jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["jaxmask"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
+)
+# Each takes a function with a scalar result, a point and a direction.
+MODES = {
+    "jvp": lambda f, x, step: jvp(f, step)(x),
+    "linearize": lambda f, x, step: jax.linearize(f, x)[1](step),
+    "jacfwd": lambda f, x, step: jax.jacfwd(along(f, x, step))(jnp.zeros(2)),
+    "hessian": lambda f, x, step: jax.hessian(along(f, x, step))(jnp.zeros(2)),
+    "jvp_of_grad": lambda f, x, step: jvp(jax.grad(f), step)(x),
+    "grad_of_grad": lambda f, x, step: jax.grad(grad(f, step))(x),
+    "grad_of_jvp": lambda f, x, step: jax.grad(lambda x: jvp(f, x)(x))(x),
+    "jvp_of_jvp": lambda f, x, step: jvp(jvp(f, step), step)(x),
+    "third_order": lambda f, x, step: jax.grad(grad(grad(f, step), step))(x),
+    "grad_of_vmap": lambda f, x, step: jax.grad(
+        lambda x: jax.vmap(f)(jax.tree.map(lambda *both: jnp.stack(both), x, step)).sum()
+    )(x),
+    "checkpoint": lambda f, x, step: jax.grad(saving(f))(x),
+    "offloading": lambda f, x, step: jax.grad(offloading(f))(x),
+    "grad_of_grad_of_checkpoint": lambda f, x, step: jax.grad(grad(saving(f), step))(x),
+}
+ROUTINE = "jvp", "grad_of_grad"
+
+
+def assert_like_the_reference(backend, mode, loss, x):
+    step = jax.tree.map(lambda a: data.normal(*a.shape, seed=a.size, dtype=a.dtype), x)
+    run = quick_jit(lambda name, *at: mode(functools.partial(loss, name), *at), static_argnums=0)
+    got, right = run(backend.name, x, step), run("reference", *jax.tree.map(jnp.float32, (x, step)))
+    for result, expected in zip(*map(jax.tree.leaves, (got, right)), strict=True):
+        assert np.abs(expected).max() > 1e-3
+        error = np.linalg.norm(np.float32(result) - expected) / np.linalg.norm(expected)
+        assert error < (0.05 if jnp.dtype(backend.dtype).itemsize == 2 else 1e-3)
+
+
+@tiled_only
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param(
+            x, marks=[] if x in ROUTINE else [pytest.mark.slow_without_kernels, not_interpreted]
+        )
+        for x in MODES
+    ],
+)
+def test_every_mode_gives_the_references_values(backend, mode):
+    x = backend.inputs(TOKENS, batch=(2,), heads=2, dim=8, d_lse=True)
     x.q[:, :5] = 0  # Scores that tie for the greatest.
-    step = data.normal(*x.q.shape, dtype=backend.dtype)
-    run = jax.jit(lambda q: mode(loss(backend.name, x), q, step))
-    passes = registry.named(backend.name).passes(jax.default_backend(), reproducible=False)
-    if isinstance(passes, Functions) or (passes.has_forward_mode and mode is forward_over_reverse):
-        np.testing.assert_allclose(run(x.q), expected(mode, x, step), atol=1e-4)
-    else:
-        with pytest.raises(NotImplementedError, match='implementation="reference"'):
-            run(x.q)
+
+    def loss(name, operands):
+        out, lse = jm.attention(*operands, RULE.mask(), return_lse=True, implementation=name)
+        return dot((out, out, jnp.maximum(lse, -9)), (out, x.d_out, x.d_lse / 9))
+
+    assert_like_the_reference(backend, MODES[mode], loss, x[:3])
 
 
-@pytest.mark.parametrize("name", ["bias", "sinks", "scale"])
-def test_forward_mode_by_an_option_names_the_reference(name):
-    x = data.inputs(np.float32, 4, dim=8)
-    at = jnp.ones(() if name == "scale" else (1,))
-    with pytest.raises(NotImplementedError, match=r'forward-mode.*implementation="reference"'):
-        jax.jacfwd(lambda value: jm.attention(*x[:3], **{name: value}))(at)
+@tiled_only
+@not_interpreted
+@pytest.mark.slow_without_kernels
+@pytest.mark.parametrize("mode", ["jvp", "grad_of_grad"])
+def test_every_option_over_several_tiles_with_nan_in_padding(backend, mode):
+    x, real = backend.inputs(300, batch=(2,), heads=2, dim=8), data.holes(2, 300)
+    options = score_mods.every_option(2, 2, 300, 300)
+    learned = {name: options.pop(name) for name in ("bias", "sinks", "score_fn")}
+    mask = jm.sliding_window(70) & jm.padding(real, q_valid=real)
+
+    def loss(name, at):
+        operands = (jnp.where(real[..., None, None], a, jnp.nan) for a in at["operands"])
+        own = at["learned"] | {"score_fn": at["learned"]["score_fn"].score_fn()}
+        out = jm.attention(*operands, mask, implementation=name, **options | own)
+        return dot((out, out), (out, x.d_out))
+
+    learned["scale"] = np.float32(0.3)
+    assert_like_the_reference(backend, MODES[mode], loss, {"operands": x[:3], "learned": learned})
+
+
+def test_the_references_derivatives_are_the_oracles():
+    x, visible = data.inputs(np.float32, TOKENS, batch=(2,), dim=8), RULE.visible(TOKENS, TOKENS)
+    step = data.normal(*x.q.shape)
+
+    def loss(q):
+        return dot(jm.attention(q, x.k, x.v, RULE.mask(), implementation="reference"), x.d_out)
+
+    def gradient(t):
+        return oracle.attention(x.q + t * np.float64(step), x.k, x.v, visible, d_out=x.d_out).dq
+
+    first, second = quick_jit(lambda q: [MODES[name](loss, q, step) for name in ROUTINE])(x.q)
+    np.testing.assert_allclose(first, (gradient(0) * step).sum(), 1e-4)
+    assert_near("the curvature", second, (gradient(1e-5) - gradient(-1e-5)) / 2e-5, np.float32)
+
+
+@tiled_only
+@not_interpreted
+@pytest.mark.parametrize(
+    ("wrap", "runs"),
+    [(saving, 1), (offloading, 1), (jax.checkpoint, 2)],
+    ids=["saved", "offloaded", "not_saved"],
+)
+def test_with_its_residuals_saved_the_forward_pass_runs_once(backend, wrap, runs):
+    def loss(*operands):
+        out, lse = backend.attend(jm.causal())(*operands)
+        return dot((out, lse), (out, lse))
+
+    x = backend.inputs(TOKENS, dim=8)
+    program = str(jax.make_jaxpr(jax.value_and_grad(wrap(loss)))(*x[:3]))
+    assert len(re.findall(r"custom_jvp_call\[\s*name=_attend\b", program)) == runs

@@ -164,11 +164,11 @@ FAULTS = {
         "dq - 0 *",
         f"{_OFFSETS}[blockwise-one-pass]",
     ),
-    "a_refined_output_has_no_tangent": Fault(
-        "backends/protocol.py",
-        "out += lax.stop_gradient(refined(self.out, self.correction.remainder) - out)",
-        "out = refined(self.out, self.correction.remainder)",
-        "backends/test_offsets.py::test_the_correction_keeps_the_jvp_of_a_gradient",
+    "a_second_derivative_lacks_the_coefficients_part": Fault(
+        "core/derivatives.py",
+        "if any(d is not None for d in along):",
+        "if False:",
+        "backends/test_derivative_modes.py::test_every_mode_gives_the_references_values[blockwise-grad_of_jvp]",
     ),
     "a_sum_that_a_sink_has_rounded_away_is_trusted": Fault(
         "backends/autodiff.py",

@@ -18,6 +18,7 @@ from jaxmask._src.backends.protocol import Functions, Inputs, Request
 from jaxmask._src.backends.registry import Choice, choose, named
 from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core.arrays import accumulator_dtype, default_promotion, pad_axis
+from jaxmask._src.core.derivatives import with_derivatives_of
 from jaxmask._src.core.device import device_of
 from jaxmask._src.core.limits import require_room
 from jaxmask._src.core.mesh import with_auto_axes
@@ -116,7 +117,7 @@ class Call:
         if key.is_plain or not self.choice.runs.reads_stored or may_be_sharded((query, key)):
             return copying
         read = functools.partial(autodiff.forward_only, passes)
-        return copying._replace(attend=stored.in_place(read, copying.attend))
+        return copying._replace(attend=with_derivatives_of(copying.attend, read))
 
     def run(
         self, compute: Callable[[Inputs], tuple[Array, ...]], *kinds: Result

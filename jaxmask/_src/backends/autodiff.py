@@ -1,29 +1,54 @@
-"""Turns a backend's hand-written passes into functions that JAX can transform."""
+"""Turns a backend's hand-written passes into functions that JAX can transform.
+
+Attention's derivative is a linear map. Its transpose, which is all that a gradient needs, is the
+backward pass. The map itself, and the derivatives of both, are those of `any_order`.
+"""
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import zero_from_primal
 from jaxtyping import Array
 
 from jaxmask._src.backends import reference
+from jaxmask._src.backends.blockwise import any_order
 from jaxmask._src.backends.correction import has_known_sums
-from jaxmask._src.backends.derivatives import guarded, reverse_mode_only
-from jaxmask._src.backends.protocol import BackwardArgs, Inputs, Normaliser, Passes, Scores
+from jaxmask._src.backends.protocol import (
+    Attended,
+    BackwardArgs,
+    Inputs,
+    Normaliser,
+    Output,
+    Passes,
+    PerQuery,
+    Scores,
+)
 from jaxmask._src.core.arrays import default_promotion
+from jaxmask._src.core.derivatives import linear, moved, push, varied, with_derivatives_of
+from jaxmask._src.core.device import default_device
 from jaxmask._src.core.mesh import auto_again, varying
 from jaxmask._src.scores.scoring import Scoring
 
+RESIDUALS = "jaxmask"  # Their name, for checkpoint policies.
+
+
+class _Results(NamedTuple):
+    out: Output
+    lse: PerQuery
+    greatest: PerQuery
+    attended: Attended | None = None  # For the derivative.
+
 
 def attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array, Array]:
-    return _attend(passes, reverse_mode_only(varying(inputs)))
+    return _attend(passes, False, varying(inputs))[:3]
 
 
 def forward_only(passes: Any, inputs: Inputs) -> tuple[Array, Array, Array]:
-    return _results(passes, *passes.forward(inputs)[:2], inputs.scoring)
+    return _results(passes, passes.forward(inputs), inputs.scoring)[:3]
 
 
 def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:
@@ -32,61 +57,104 @@ def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:
     return lse if scoring.sinks is None else jnp.maximum(lse, scoring.sinks[:, None])
 
 
-def _results(passes: Passes, out: Array, normaliser: Normaliser, scoring: Scoring) -> Any:
+def _results(passes: Passes, attended: Attended, scoring: Scoring) -> _Results:
+    out, normaliser, _ = attended
     greatest = normaliser.row_max * passes.unit(scoring)
     greatest = jnp.where(normaliser.log_sum == -jnp.inf, -jnp.inf, greatest)
-    return out, _lse(passes, normaliser, scoring), greatest
+    return _Results(out, _lse(passes, normaliser, scoring), greatest)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 @default_promotion()
-def _attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array]:
-    out, normaliser, _ = varying(passes.forward(inputs), inputs.query)
-    return _results(passes, out, normaliser, inputs.scoring)
+def _attend(passes: Passes, for_derivative: bool, inputs: Inputs) -> _Results:
+    corrects = for_derivative and inputs.query.dtype.itemsize <= 2
+    scoring = replace(inputs.scoring, wants_correction=corrects)
+    attended = varying(passes.forward(inputs._replace(scoring=scoring)), inputs.query)
+    return _results(passes, attended, scoring)._replace(
+        attended=attended if for_derivative else None
+    )
+
+
+@functools.partial(_attend.defjvp, symbolic_zeros=True)
+@default_promotion()
+def _attend_jvp(passes: Passes, for_derivative: bool, primals: Any, tangents: Any) -> Any:
+    (inputs,), (d,) = primals, tangents
+    results = _attend(passes, True, inputs)
+    out, lse, greatest, (_, *rest) = results._replace(attended=(None, *results.attended[1:]))
+    out, lse, rest = jax.tree.map(lambda x: checkpoint_name(x, RESIDUALS), (out, lse, rest))
+    results = _Results(out, lse, greatest, (out, *rest) if for_derivative else None)
+    zeros = jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), results)
+    along = moved(_learned(d))
+    is_moved = [None if x is None else True for x in along]
+    if not any(is_moved):
+        return results, zeros
+
+    def any_order_at(inputs: Inputs, attended: Attended) -> tuple[Any, Any]:
+        """A function, and its arguments."""
+        known = attended[1]._replace(row_max=attended[1].row_max * passes.unit(inputs.scoring))
+
+        def function(*learned: Array) -> tuple[Array, Array]:
+            return any_order.attend(default_device().platform, _with(inputs, *learned), known)
+
+        return function, _learned(inputs)
+
+    def apply(saved: Any, along: list[Any]) -> tuple[Array, Array]:
+        return push(*any_order_at(*saved), along)[1]
+
+    def slowly(saved: Any, cotangents: tuple[Any, Any]) -> list[Any]:
+        results, pull_back = jax.vjp(*varied(*any_order_at(*saved), is_moved))
+        whole = (
+            jnp.zeros_like(x) if d is None else d for x, d in zip(results, cotangents, strict=True)
+        )
+        return pull_back(tuple(whole))[0]
+
+    transpose = with_derivatives_of(slowly, functools.partial(_backward, passes, is_moved))
+    d_out, d_lse = linear(apply, transpose, (inputs, (out, *rest)), along, like=(out, lse))
+    return results, zeros._replace(out=d_out, lse=d_lse)
+
+
+def _learned(inputs: Inputs) -> list[Any]:
+    """What may have a derivative. A traced scale's goes through the query."""
+    mod, sinks = inputs.scoring.score_mod, inputs.scoring.sinks
+    return [*inputs[:3], *(mod.arrays if mod else ()), *([] if sinks is None else [sinks])]
+
+
+def _with(inputs: Inputs, query: Array, key: Array, value: Array, *rest: Array) -> Inputs:
+    scoring = inputs.scoring
+    arrays, sinks = (rest, None) if scoring.sinks is None else (rest[:-1], rest[-1])
+    mod = scoring.score_mod and scoring.score_mod.with_arrays(arrays)
+    return Inputs(
+        query, key, value, inputs.visibility, replace(scoring, score_mod=mod, sinks=sinks)
+    )
 
 
 @default_promotion()
-def _attend_forward(passes: Passes, primals: Any) -> tuple[tuple[Array, Array], Any]:
-    arrays = primals.scoring.score_mod.arrays if primals.scoring.score_mod else ()
-    wanted = tuple(x.value if x.perturbed else None for x in arrays)
-    inputs = custom_vjp_primal_tree_values(primals)
-    scoring = replace(inputs.scoring, wants_correction=inputs.query.dtype.itemsize <= 2)
-    attended = guarded(passes.forward, passes.has_forward_mode)(inputs._replace(scoring=scoring))
-    out, normaliser, _ = attended = varying(attended, inputs.query)
-    return _results(passes, out, normaliser, scoring), (inputs, attended, wanted)
-
-
-@default_promotion()
-def _attend_backward(passes: Passes, residuals: Any, cotangents: tuple[Any, Any]) -> tuple[Inputs]:
-    inputs, (out, normaliser, correction), wanted = auto_again(residuals)
-    d_out, d_lse = (None if isinstance(given, SymbolicZero) else given for given in cotangents[:2])
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, normaliser.log_sum.dtype), wanted)
+def _backward(
+    passes: Passes, is_moved: list[Any], residuals: Any, cotangents: tuple[Any, Any]
+) -> list[Array | None]:
+    (inputs, (out, normaliser, correction)), (d_out, d_lse) = auto_again(residuals), cotangents
+    scoring, wide = inputs.scoring, normaliser.log_sum.dtype
+    arrays = zip(scoring.score_mod.arrays if scoring.score_mod else (), is_moved[3:], strict=False)
+    zeros = tuple(is_wanted and jnp.zeros_like(x, wide) for x, is_wanted in arrays)
     d_out = jnp.zeros_like(out) if d_out is None else d_out
-    saved, scoring = BackwardArgs(out, d_out, normaliser, correction, d_lse, zeros), inputs.scoring
+    saved = BackwardArgs(out, d_out, normaliser, correction, d_lse, zeros)
     # A row's scores, its sink among them, have gradients that sum to that of its lse.
     sums = None if d_lse is None else jnp.where(normaliser.log_sum == -jnp.inf, 0, d_lse)
-    d_sinks, uses_sums = None, correction is not None and has_known_sums(scoring)
+    d_sinks, uses_sums = [], correction is not None and has_known_sums(scoring)
     if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
         lse = _lse(passes, normaliser, scoring)
         weights = jnp.exp(scoring.sinks[:, None] - jnp.where(lse == -jnp.inf, 0, lse))
         of_sinks = -weights * saved.delta()
-        sums, d_sinks = (0 if sums is None else sums) - of_sinks, of_sinks.sum((0, 1))[None]
+        sums, d_sinks = (0 if sums is None else sums) - of_sinks, [of_sinks.sum((0, 1))[None]]
         if correction and uses_sums:
             # Under a heavy sink that sum is lost in rounding, and no offset cancels anyway.
             anchors = jnp.where(weights > 0.5, -1, correction.anchors)
             saved = saved._replace(correction=correction._replace(anchors=anchors))
     if uses_sums:
         saved = saved._replace(true_sums=sums)
-    backward = guarded(passes.backward, passes.has_forward_mode)
-    dq, dk, dv, d_arrays = varying(backward(inputs, saved), out)
-
-    d_arrays = jax.tree.map(lambda d, x: d.astype(x.dtype), d_arrays, wanted)
-    d_mod = scoring.score_mod and scoring.score_mod.with_arrays(d_arrays)
-    d_scoring = replace(scoring, traced_scale=None, score_mod=d_mod, sinks=d_sinks, dropout=None)
-    return (Inputs._make([dq, dk, dv, None, d_scoring]),)
-
-
-_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+    *d_operands, d_arrays = varying(passes.backward(inputs, saved), out)
+    gradients = zip([*d_operands, *d_arrays, *d_sinks], _learned(inputs), is_moved, strict=True)
+    return [is_wanted and d.astype(x.dtype) for d, x, is_wanted in gradients]
 
 
 def score(passes: Passes, fill: float, inputs: Inputs) -> Scores:

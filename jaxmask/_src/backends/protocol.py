@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import chex
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -66,9 +65,8 @@ class BackwardArgs(NamedTuple):
         """`out . d_out - d_lse`. The gradients that arrive for an empty row may hold anything."""
         is_empty, wide = self.normaliser.log_sum == -jnp.inf, self.normaliser.log_sum.dtype
         d_out = jnp.where((self.out == 0) & ~jnp.isfinite(self.d_out), 0, self.d_out)
-        out = self.out.astype(wide)
-        if self.correction is not None:  # Bits have no tangent, and a `jvp` needs the output's.
-            out += lax.stop_gradient(refined(self.out, self.correction.remainder) - out)
+        correction = self.correction
+        out = refined(self.out, correction.remainder) if correction else self.out.astype(wide)
         total = (out * d_out.astype(wide)).sum(-1)
         return total if self.d_lse is None else total - jnp.where(is_empty, 0, self.d_lse)
 
@@ -90,7 +88,6 @@ class Passes(NamedTuple):
     backward: Callable[[Inputs, BackwardArgs], Gradients]
     score: Callable[[float, Inputs], Scores]  # Scaled and capped, and this number where hidden.
     unit: Callable[[Scoring], Array]  # Of the row maxes. It broadcasts to them.
-    has_forward_mode: bool = False  # Whether `jvp` can go through the first two.
 
 
 class Functions(NamedTuple):

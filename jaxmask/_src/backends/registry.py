@@ -76,7 +76,7 @@ def _on_cuda_else(cuda: Passes, default: Any) -> Passes:
             cuda=lambda: first(*args), default=lambda: second(*args)
         )
 
-    return Passes._make([*map(either, cuda[:4], default[:4]), False])
+    return Passes._make(map(either, cuda, default))
 
 
 @functools.cache

@@ -89,10 +89,3 @@ def _seen_keys(visibility: Visibility, is_dense: bool) -> Bool[Array, "#batch #h
     first = jnp.where(span.live_rows(), span.first, INT_MAX).min(2, keepdims=True)
     last = jnp.where(span.live_rows(), span.last, -1).max(2, keepdims=True)
     return Span(first, last).visible(0, jnp.arange(kv_len, dtype=jnp.int32))
-
-
-def in_place(read: Callable[[Inputs], Any], copying: Callable[[Inputs], Any]) -> Any:
-    """`read`, with the derivatives of `copying`, which gives the same."""
-    either = jax.custom_jvp(lambda inputs: read(inputs))
-    either.defjvp(lambda primals, tangents: jax.jvp(copying, primals, tangents))
-    return either

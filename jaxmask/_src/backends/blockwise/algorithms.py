@@ -67,7 +67,7 @@ def _forward(
 
         def step(tile: Tile, so_far: _Row) -> _Row:
             local, values = scoring.map_pairs(tile.of_pairs), take(v, tile.column)
-            scaled = _scaled(queries, take(k, tile.column), rows, local)
+            scaled = scaled_products(queries, take(k, tile.column), rows, local)
             scores = local.scores(scaled, visible := tile.visible(), *tile.indices())
             if isinstance(v, Lazy):  # A weight of zero would not silence a NaN.
                 seen = by_group(visible, visible.shape[1] // values.shape[1]).any((2, 3))
@@ -75,7 +75,7 @@ def _forward(
             row_max = jnp.maximum(so_far.row_max, scores.max(-1, keepdims=True))
             weights, rescale = jnp.exp(scores - row_max), jnp.exp(so_far.row_max - row_max)
             kept = local.drop(weights) * shrink
-            out = so_far.out * rescale + _by_head(_mix(kept, values), rows)
+            out = so_far.out * rescale + by_head(mix(kept, values), rows)
             total = so_far.total * rescale + weights.sum(-1, keepdims=True)
             if so_far.excess is None or so_far.anchors is None:
                 return _Row(out, row_max, total)
@@ -85,7 +85,7 @@ def _forward(
             anchors = jnp.where(row_max > so_far.row_max, at_max, so_far.anchors)
             return _Row(out, row_max, total, excess, anchors)
 
-        zeros = jnp.zeros_like(_by_head(queries, rows)[..., :1], dtype)
+        zeros = jnp.zeros_like(by_head(queries, rows)[..., :1], dtype)
         # A finite max keeps a row that has seen nothing yet from computing inf - inf.
         start = _Row(zeros.repeat(v.shape[-1], -1), zeros + jnp.finfo(dtype).min, zeros)
         if scoring.wants_correction:
@@ -151,12 +151,12 @@ def _backward(
 
     def row_tile(sums: tuple[Any, ...], row: Array) -> tuple[Any, Any]:
         queries, d_out, *per_query = (take(x, row) for x in (q, *more))
-        row_max, log_sum, delta = (_by_head(x, rows) for x in per_query)
+        row_max, log_sum, delta = (by_head(x, rows) for x in per_query)
 
         def step(tile: Tile, state: tuple[Any, ...]) -> tuple[Any, ...]:
             dq, row_sums, dk, dv, totals = state
             local, keys = scoring.map_pairs(tile.of_pairs), take(k, tile.column)
-            scaled = _scaled(queries, keys, rows, local)
+            scaled = scaled_products(queries, keys, rows, local)
             scores, pull_back = _scores_and_pull_back(tile, local, scaled, totals)
             # Computed again, a large score may round to just above its row's max.
             weights = jnp.exp(jnp.where(scores > row_max, 0, scores - row_max) - log_sum)
@@ -165,7 +165,7 @@ def _backward(
             unknown = 0 if correction.has_known_sums(scoring) else d_scaled
             counted = correction.rounded(d_scaled, keys.dtype) - unknown
             return (
-                dq + _mix(d_scaled, keys),
+                dq + mix(d_scaled, keys),
                 row_sums + counted.sum(-1).reshape(row_sums.shape),
                 add_at(dk, (0, tile.column), _mix_transposed(d_scaled, queries)[:, None]),
                 add_at(dv, (0, tile.column), _mix_transposed(local.drop(weights), d_out)[:, None]),
@@ -227,7 +227,7 @@ def _score(fill: float, block_list: BlockList, scoring: Scoring, _: Any, q: Tile
     rows, columns = block_list.shape[:2]
 
     def step(tile: Tile, everything: Array) -> Array:
-        scaled = _scaled(take(q, tile.row), take(k, tile.column), rows, scoring)
+        scaled = scaled_products(take(q, tile.row), take(k, tile.column), rows, scoring)
         scores = scoring.scores(scaled, tile.visible(), *tile.indices(), fill=fill)
         return lax.dynamic_update_slice(everything, scores, tile.corner(everything))
 
@@ -238,19 +238,19 @@ def _score(fill: float, block_list: BlockList, scoring: Scoring, _: Any, q: Tile
     return (), lax.fori_loop(first, end, lambda row, x: visit(block_list, row, step, x), filled)
 
 
-def _by_head(stacked: Array, rows: int) -> Float[Array, "batch heads rows n"]:
+def by_head(stacked: Array, rows: int) -> Float[Array, "batch heads rows n"]:
     return stacked.reshape(len(stacked), -1, rows, stacked.shape[-1])
 
 
 def _pairwise(per_row: Array, per_column: Array, rows: int) -> Float[Array, "b heads rows columns"]:
-    return _by_head(_product("bhqd,bhkd->bhqk", per_row, per_column), rows)
+    return by_head(_product("bhqd,bhkd->bhqk", per_row, per_column), rows)
 
 
-def _scaled(queries: Array, keys: Array, rows: int, scoring: Scoring) -> Array:
+def scaled_products(queries: Array, keys: Array, rows: int, scoring: Scoring) -> Array:
     return scoring.scaled(lambda queries: _pairwise(queries, keys, rows), queries)
 
 
-def _mix(weights: Array, per_column: Array) -> Float[Array, "batch kv_heads rows dim"]:
+def mix(weights: Array, per_column: Array) -> Float[Array, "batch kv_heads rows dim"]:
     return _product("bhqk,bhkd->bhqd", _stacked(weights, per_column), per_column)
 
 
@@ -258,8 +258,8 @@ def _mix_transposed(weights: Array, per_row: Array) -> Float[Array, "batch kv_he
     return _product("bhqk,bhqd->bhkd", _stacked(weights, per_row), per_row)
 
 
-def _stacked(by_head: Array, like: Array) -> Array:
-    return by_head.reshape(*like.shape[:2], -1, by_head.shape[-1]).astype(like.dtype)
+def _stacked(weights: Array, like: Array) -> Array:
+    return weights.reshape(*like.shape[:2], -1, weights.shape[-1]).astype(like.dtype)
 
 
 def _product(spec: str, left: Array, right: Array) -> Array:

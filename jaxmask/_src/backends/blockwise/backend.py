@@ -28,4 +28,4 @@ class Blockwise(Backend):
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
         bound = (functools.partial(run, platform) for run in (forward, backward, score))
-        return Passes._make([*bound, lambda x: jnp.ones_like(x.scale(3), jnp.float32), True])
+        return Passes._make([*bound, lambda x: jnp.ones_like(x.scale(3), jnp.float32)])

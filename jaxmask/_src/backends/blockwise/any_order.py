@@ -1,0 +1,68 @@
+"""Attention as one sum over tiles, for every derivative but the plain gradient."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxmask._src.backends.blockwise.algorithms import by_head, mix, scaled_products
+from jaxmask._src.backends.blockwise.tile_sum import Kind, TileSum
+from jaxmask._src.backends.blockwise.tiles import Tile, Tiling, join
+from jaxmask._src.backends.padding import without_padding_tokens
+from jaxmask._src.backends.protocol import Inputs, Normaliser, Output, PerQuery
+from jaxmask._src.core.arrays import accumulator_dtype, default_promotion
+from jaxmask._src.core.mesh import unvarying
+from jaxmask._src.scores.scoring import Scoring
+
+# Computed again, a huge score may round to far above its row's max.
+_MOST_EXCESS = 20
+
+
+@default_promotion()
+def attend(platform: str, inputs: Inputs, known: Normaliser) -> tuple[Output, PerQuery]:
+    """`known` has its row maxes as scores. It only keeps the weights in range, and cancels out."""
+    *operands, visibility, scoring = inputs
+    wide, dtype = accumulator_dtype(inputs.query.dtype), inputs.query.dtype
+    query, key, value = without_padding_tokens(*(x.astype(wide) for x in operands), visibility)
+    tiling = Tiling.of(platform, key, unvarying(visibility))
+    row_max, log_sum = lax.stop_gradient(known)
+    is_empty = log_sum == -jnp.inf
+    row_max, log_sum = (jnp.where(is_empty, 0, x) for x in (row_max, log_sum))
+
+    mod = scoring.map_pairs(tiling.pairs).score_mod
+    learned = (
+        [x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in mod.arrays]
+        if mod
+        else []
+    )
+    per_query = (tiling.rows(x[..., None]) for x in (row_max, log_sum))
+    arrays = [tiling.rows(query), tiling.columns(key), tiling.columns(value), *per_query, *learned]
+    kinds = [Kind.ROWS, Kind.COLUMNS, Kind.COLUMNS, Kind.ROWS, Kind.ROWS]
+    kinds += [Kind.PAIRS] * len(mod.operands) + [Kind.WHOLE] * len(mod.tables) if mod else []
+    results = (Kind.ROWS, lambda x: x[3].repeat(x[2].shape[-1], -1)), (Kind.ROWS, lambda x: x[3])
+    fixed = tiling.block_list, jax.tree.map(lax.stop_gradient, scoring).map_pairs(tiling.pairs)
+    sums = TileSum(_weighted, kinds, results)(fixed, arrays)
+    out, total = (join(x, tiling.shape.rows, visibility.q_len) for x in sums)
+
+    total, lse = total[..., 0], row_max + log_sum
+    if scoring.sinks is not None:
+        sinks = scoring.sinks[:, None]
+        shift = lax.stop_gradient(jnp.where(is_empty, 0, jnp.maximum(lse, sinks)))
+        total += jnp.exp(jnp.where(is_empty, -jnp.inf, sinks) - shift)
+    total = jnp.where(total == 0, 1, total)
+    out = jnp.where(is_empty[..., None], 0, out / total[..., None])
+    return out.astype(dtype), jnp.where(is_empty, -jnp.inf, lse + jnp.log(total))
+
+
+def _weighted(tile: Tile, scoring: Scoring, parts: list[Array]) -> list[Array]:
+    """A tile's share of the weighted values, and of the weights."""
+    (queries, keys, values, row_max, log_sum, *learned), rows = parts, tile.shape.rows
+    local = scoring.map_pairs(tile.of_pairs)
+    local = replace(local, score_mod=local.score_mod and local.score_mod.with_arrays(learned))
+    scaled = scaled_products(queries, keys, rows, local)
+    above = local.scores(scaled, tile.visible(), *tile.indices()) - by_head(row_max, rows)
+    above -= lax.stop_gradient(jnp.maximum(above - _MOST_EXCESS, 0))
+    weights = jnp.exp(above - by_head(log_sum, rows))
+    return [mix(local.drop(weights), values), weights.sum(-1).reshape(row_max.shape)]
