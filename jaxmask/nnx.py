@@ -15,6 +15,7 @@ from jaxmask._src.cache.base import Cache, map_caches
 from jaxmask._src.cache.kinds import empty_cache, kind_of
 from jaxmask._src.cache.storage import fixed_dtype, of_any_dtype
 from jaxmask._src.flax import closures, layer, serialization  # noqa: F401
+from jaxmask._src.flax.bound_mask import frozen, mutable
 from jaxmask._src.masks.arguments import Values
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.scores.options import checked_softcap, switch
@@ -84,9 +85,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             shape = (self.num_heads,)
             self.sinks = nnx.Param(sinks_init(kwargs["rngs"].params(), shape, self.param_dtype))
 
+    def __getattribute__(self, name: str) -> Any:
+        held = super().__getattribute__(name)
+        return frozen(held) if name == "mask" else held
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mask" and not isinstance(value, dataclasses.Field):
-            value = nnx.data(layer.bound_mask(value))
+            value = nnx.data(
+                value if isinstance(value, nnx.Pytree) else mutable(layer.bound_mask(value))
+            )
         elif name in ("rotary", "score_fn") and callable(value):
             value = closures.held(value)
             value = nnx.data(value) if closures.has_state(value) else nnx.static(value)

@@ -177,7 +177,7 @@ def test_a_new_backend_is_chosen_explained_and_refused_through_the_registry(toy)
 
 def test_a_plan_has_the_tiles_that_a_new_backend_asks_for(toy, monkeypatch):
     monkeypatch.setattr(Toy, "tiles_to_plan", lambda *_: {TileShape(3, 32)})
-    assert TileShape(3, 32) in jm.causal().plan(7, 41)._visibility.block_lists
+    assert TileShape(3, 32) in [x.shape for x in jm.causal().plan(7, 41)._visibility.block_lists]
 
 
 @pytest.mark.parametrize("name", ["forward", "backward"])

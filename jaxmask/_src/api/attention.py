@@ -16,6 +16,7 @@ from jaxmask._src.api.merge import merged
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
+from jaxmask._src.core.modes import checked_by_results
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.scores.options import switch
 
@@ -42,6 +43,7 @@ def attention(
     return_max: bool = False,
     **options: Any,
 ) -> tuple[Array, ...]: ...
+@checked_by_results
 def attention(  # pyright: ignore[reportInconsistentOverload]
     query: Float[Array, "*batch T heads dim"],
     key: Float[Array, "*batch S kv_heads dim"],
@@ -98,8 +100,7 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     >>> print(jm.attention(q, k, v, jm.sliding_window(2))[:, 0, 0])
     [0.  0.5 1.5 2.5]
     """
-    call = Call.check((query, key, value), mask, locals())
-    call.choice.warn_if_slow()
+    call = Call.check((query, key, value), mask, locals()).ready()
     wants_max = switch("return_max", return_max)
     out, lse, greatest = _attend(call, switch("reproducible", reproducible), wants_max)
     asked = [x for x, is_asked in ((lse, return_lse), (greatest, return_max)) if is_asked]

@@ -25,10 +25,12 @@ from jaxmask._src.core.mesh import with_auto_axes
 from jaxmask._src.core.precision import wanted_bits
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import Sizes
+from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.masks import mistakes
 from jaxmask._src.masks.arbitrary import FromArray
 from jaxmask._src.masks.arguments import flags, pair_flags
 from jaxmask._src.masks.base import Everything, Mask
+from jaxmask._src.masks.padding import with_traced_lengths
 from jaxmask._src.masks.sizing import require_one_reading
 from jaxmask._src.scores.options import OnlyBroadcasts, ScoreOptions, check_options
 from jaxmask._src.sharding.meshes import distribute, may_be_sharded
@@ -59,7 +61,9 @@ class Call:
         score_fn = checked.function.program if checked.function and len(operands) == 3 else None
         dims = key.shape[-1], last.shape[-1]
         bits = wanted_bits(arguments.get("precision"), dtype_of(query))
-        request = Request(device_of(query), dtype_of(query), *dims, score_fn, bits)
+        request = Request(
+            device_of(query), dtype_of(query), *dims, score_fn, bits, is_symbolic(*sizes.shape)
+        )
         choice = choose(arguments.get("implementation"), request)
         if any(0 in x.shape for x in operands):
             operands = tuple(x.whole() if isinstance(x, Stored) else x for x in operands)
@@ -72,6 +76,11 @@ class Call:
         require_one_reading(call.mask, sizes, key.shape[-2])
         call._require_room()
         return call
+
+    def ready(self) -> "Call":
+        """For a call that is going to run."""
+        self.choice.warn_if_slow()
+        return replace(self, mask=with_traced_lengths(self.mask))
 
     def _require_room(self) -> None:
         query, shape = self.operands[0], self.sizes.shape
@@ -91,7 +100,7 @@ class Call:
     def bind(self) -> Inputs:
         query, scoring = self.options.bind(self.operands[0], self.sizes)
         visibility = bind(self.mask, self.sizes)
-        query = query.reshape(self.sizes.batch, *query.shape[-3:])
+        query = self.choice.warning_if_exported(query.reshape(self.sizes.batch, *query.shape[-3:]))
         if isinstance(self.operands[1], Stored):
             key, *value = (x.with_flat_batch() for x in self.operands[1:])
             visibility = replace(visibility, is_of_cache=True)

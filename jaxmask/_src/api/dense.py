@@ -16,15 +16,18 @@ from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.mesh import specs_of, with_auto_axes
+from jaxmask._src.core.modes import checked_by_results
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks.arguments import as_array
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.context import MaskContext
+from jaxmask._src.masks.padding import with_traced_lengths
 from jaxmask._src.masks.sizing import require_one_reading
 from jaxmask._src.scores.options import static_number
 from jaxmask._src.terms.terms import dense
 
 
+@checked_by_results
 def masked_scores(
     query: Float[Array, "*batch T heads dim"],
     key: Float[Array, "*batch S kv_heads dim"],
@@ -46,8 +49,7 @@ def masked_scores(
     [[  2. -inf]
      [  2.   2.]]
     """
-    call = Call.check((query, key), mask, locals())
-    call.choice.warn_if_slow()
+    call = Call.check((query, key), mask, locals()).ready()
     return _masked_scores(call, static_number("fill", fill, finite=False))
 
 
@@ -58,6 +60,7 @@ def _masked_scores(call: Call, fill: float) -> Array:
     return call.run(lambda inputs: (score(fill, inputs).astype(jnp.float32),), "pairs")[0]
 
 
+@checked_by_results
 def attention_weights(
     query: Float[Array, "*batch T heads dim"],
     key: Float[Array, "*batch S kv_heads dim"],
@@ -78,8 +81,7 @@ def attention_weights(
 
     They are all zero for a query that sees nothing, and leave out a sink's share.
     """
-    call = Call.check((query, key), mask, locals())
-    call.choice.warn_if_slow()
+    call = Call.check((query, key), mask, locals()).ready()
     return _attention_weights(call)
 
 
@@ -134,7 +136,9 @@ def apply_mask(
     if array.ndim == 3:  # The scores' own first dim may be a batch.
         for pairs in (x for x in mask._pair_arrays() if len(x.shape) == 2):
             pairs.require_one_reading(sizes._replace(batch_shape=(sizes.heads,), heads=1))
-    return with_auto_axes(_apply_mask, array, mask, fill, like=lambda: specs_of(array))
+    return with_auto_axes(
+        _apply_mask, array, with_traced_lengths(mask), fill, like=lambda: specs_of(array)
+    )
 
 
 def _sizes_of(scores: Any) -> Sizes:

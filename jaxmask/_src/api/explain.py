@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 
 from jaxmask._src.api.attention import attention
 from jaxmask._src.api.call import Call
 from jaxmask._src.api.plan import bind
 from jaxmask._src.core.arrays import default_promotion, is_traced, tile_count
+from jaxmask._src.core.modes import at_once
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.drawing.cells import COLOURS, Cell
 from jaxmask._src.masks.base import Mask
@@ -138,7 +138,7 @@ def _full_and_partial(block_list: BlockList) -> tuple[int, int]:
 @default_promotion()
 def _block_list_now(mask: Mask, sizes: Sizes, shape: TileShape) -> BlockList:
     """Plans a concrete mask at once, even if the caller is being traced."""
-    with jax.core.eval_context():
+    with at_once():
         mask._require_room_for_bits(sizes)
         return _block_list(mask, sizes, shape)
 

@@ -88,7 +88,7 @@ def dot_product_attention(
     if bias is not None and jnp.issubdtype(arguments.as_array("bias", bias).dtype, jnp.integer):
         bias = jnp.asarray(bias, jnp.float32)
 
-    out, lse = attention(
+    results = attention(
         q,
         k,
         v,
@@ -96,10 +96,13 @@ def dot_product_attention(
         bias=None if bias is None else OnlyBroadcasts(bias),
         scale=scale,
         implementation=_COUNTERPARTS.get(implementation, implementation),
-        return_lse=True,
+        return_lse=return_residual,
     )
-    out, lse = out.reshape(*tokens, out.shape[-1]), lse.reshape(tokens)
-    return (out, lax.stop_gradient(lse).astype(out.dtype)) if return_residual else out
+    out = results[0] if return_residual else results
+    out = jnp.reshape(out, (*tokens, v.shape[-1]))
+    if not return_residual:
+        return out
+    return out, lax.stop_gradient(results[1]).reshape(tokens).astype(out.dtype)
 
 
 def _lengths(name: str, values: Any, operand: Array) -> arguments.Size:

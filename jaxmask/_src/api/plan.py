@@ -10,6 +10,7 @@ from jaxmask._src.backends import registry
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.device import default_device
 from jaxmask._src.core.mesh import mesh_of, no_mesh, with_auto_axes
+from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks import arguments
@@ -64,7 +65,7 @@ def bind(mask: Mask, sizes: Sizes) -> Visibility:
         needed, ready = jax.eval_shape(translate), (planned.by_query, planned.by_key)
         if [x.shape for x in jax.tree.leaves(needed)] == [x.shape for x in jax.tree.leaves(ready)]:
             return planned
-    return Visibility(*translate(), {}, sizes.q_len, sizes.kv_len)
+    return Visibility(*translate(), (), sizes.q_len, sizes.kv_len)
 
 
 @default_promotion()
@@ -101,4 +102,6 @@ def _plan_ahead(mask: Mask, sizes: Sizes, platform: str, on_a_mesh: bool) -> Vis
     shapes = {shape for x in backends for shape in x.tiles_to_plan(platform, visibility)}
     if on_a_mesh and not visibility.is_same_for_all_heads:
         shapes = {shape for shape in shapes if shape.heads == 1}  # Others would join shards.
-    return replace(visibility, block_lists={x: visibility.block_list(x) for x in shapes})
+    return sealed(lambda x: replace(x, block_lists=tuple(map(x.block_list, sorted(shapes)))))(
+        visibility
+    )

@@ -15,6 +15,7 @@ from jaxmask._src.api.attention import attention
 from jaxmask._src.api.dense import attention_weights
 from jaxmask._src.core.arrays import default_promotion, is_traced
 from jaxmask._src.core.mesh import specs_of, with_auto_axes
+from jaxmask._src.core.modes import checked_by_results
 from jaxmask._src.masks.arbitrary import by_position
 from jaxmask._src.masks.base import Mask, Positioned
 from jaxmask._src.masks.selection import Selection
@@ -47,7 +48,7 @@ def _uncovered(
         if is_traced(highest := given.max(-1, initial=-1)):
             failed |= highest >= length
         else:
-            lookups.require_within(function, {argument: range(int(highest.max(initial=-1)) + 1)})
+            lookups.require_within(function, {argument: (0, int(highest.max(initial=-1)) + 1)})
     return failed
 
 
@@ -86,7 +87,7 @@ class PositionedCall(NamedTuple):
             failed |= _uncovered("from_fn: fn", function.lookups, "pr", positions)
         if (score_fn := options.get("score_fn")) is not None:
             by_index = counts_by(score_fn) == "index"
-            if q.size and 0 not in self.key.shape:
+            if 0 not in (*q.shape, *self.key.shape):
                 score_fn = for_renumbering(score_fn, self.key.dtype, heads)
                 numbers = self.indices if by_index else positions
                 failed |= _uncovered("score_fn", score_fn.lookups, "ij", numbers)
@@ -101,11 +102,13 @@ class PositionedCall(NamedTuple):
     def within(self, mask: Mask) -> "PositionedCall":
         return self._replace(mask=self.mask & mask)
 
+    @checked_by_results
     def attend(self, query: Array) -> Any:
         return self._nan_if_failed(
             attention(query, self.key, self.value, self.mask, **self.options)
         )
 
+    @checked_by_results
     def weights(self, query: Array) -> Array:
         """The weights before dropout, as Flax sows them."""
         left_out = "dropout_rate", "dropout_rng", "reproducible"

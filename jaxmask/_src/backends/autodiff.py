@@ -31,6 +31,7 @@ from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.derivatives import linear, moved, push, varied, with_derivatives_of
 from jaxmask._src.core.device import default_device
 from jaxmask._src.core.mesh import auto_again, varying
+from jaxmask._src.core.opaque import opaque
 from jaxmask._src.scores.scoring import Scoring
 
 RESIDUALS = "jaxmask"  # Their name, for checkpoint policies.
@@ -69,7 +70,7 @@ def _results(passes: Passes, attended: Attended, scoring: Scoring) -> _Results:
 def _attend(passes: Passes, for_derivative: bool, inputs: Inputs) -> _Results:
     corrects = for_derivative and inputs.query.dtype.itemsize <= 2
     scoring = replace(inputs.scoring, wants_correction=corrects)
-    attended = varying(passes.forward(inputs._replace(scoring=scoring)), inputs.query)
+    attended = varying(opaque(passes.forward, inputs._replace(scoring=scoring)), inputs.query)
     return _results(passes, attended, scoring)._replace(
         attended=attended if for_derivative else None
     )
@@ -108,7 +109,10 @@ def _attend_jvp(passes: Passes, for_derivative: bool, primals: Any, tangents: An
         )
         return pull_back(tuple(whole))[0]
 
-    transpose = with_derivatives_of(slowly, functools.partial(_backward, passes, is_moved))
+    def transpose(saved: Any, cotangents: tuple[Any, Any]) -> list[Any]:
+        backward = functools.partial(_backward, passes, is_moved)
+        return with_derivatives_of(slowly, backward)(auto_again(saved), cotangents)
+
     d_out, d_lse = linear(apply, transpose, (inputs, (out, *rest)), along, like=(out, lse))
     return results, zeros._replace(out=d_out, lse=d_lse)
 
@@ -132,7 +136,7 @@ def _with(inputs: Inputs, query: Array, key: Array, value: Array, *rest: Array) 
 def _backward(
     passes: Passes, is_moved: list[Any], residuals: Any, cotangents: tuple[Any, Any]
 ) -> list[Array | None]:
-    (inputs, (out, normaliser, correction)), (d_out, d_lse) = auto_again(residuals), cotangents
+    (inputs, (out, normaliser, correction)), (d_out, d_lse) = residuals, cotangents
     scoring, wide = inputs.scoring, normaliser.log_sum.dtype
     arrays = zip(scoring.score_mod.arrays if scoring.score_mod else (), is_moved[3:], strict=False)
     zeros = tuple(is_wanted and jnp.zeros_like(x, wide) for x, is_wanted in arrays)

@@ -43,7 +43,7 @@ def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Ca
         batch = inputs.query.shape[1 if inputs_mapped.query else 0]
 
         def fold(x: Array, mapped: bool, *, may_share: bool) -> Array:
-            if not mapped and may_share and len(x) == 1:
+            if not mapped and may_share and x.shape[0] == 1:
                 return x
             rest = x.shape[2 if mapped else 1 :]
             return jnp.broadcast_to(x, (size, batch, *rest)).reshape(size * batch, *rest)

@@ -17,7 +17,7 @@ def real_tokens(term: Term, heads: int) -> Bool[Array, "#batch #heads rows"] | N
 
 def without_padding(tokens: Float[Array, "batch rows heads dim"], term: Term) -> Array:
     """Zeroes the rows that `term` marks as padding: a weight of zero would not silence a NaN."""
-    if not tokens.size or (real := real_tokens(term, tokens.shape[2])) is None:
+    if 0 in tokens.shape or (real := real_tokens(term, tokens.shape[2])) is None:
         return tokens
     return jnp.where(real.swapaxes(1, 2)[..., None], tokens, 0)
 

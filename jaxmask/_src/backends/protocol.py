@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 from jaxmask._src.backends.correction import Correction, keys_at, refined
 from jaxmask._src.core.arrays import accumulator_dtype, pad_axis
 from jaxmask._src.core.device import Device
+from jaxmask._src.core.limits import MOST_TOKENS
+from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
@@ -106,6 +108,7 @@ class Request(NamedTuple):
     value_dim: int
     score_fn: Program | None = None
     bits: int = 0  # The significant bits of the operands that `precision` asks products to keep.
+    is_symbolic: bool = False  # Whether a size is, as `jax.export` allows.
     is_named: bool = False  # Whether the caller asked for this backend.
 
 
@@ -140,7 +143,8 @@ class Backend(ABC):
 
 def headroom(kv_len: int, dtype: DTypeLike) -> float:
     """A power of two for the weights, so that their sum with the largest values cannot overflow."""
-    return 1.0 if dtype == jnp.float16 else 0.5 ** (kv_len.bit_length() + 1)
+    bits = (MOST_TOKENS if is_symbolic(kv_len) else kv_len).bit_length()
+    return 1.0 if dtype == jnp.float16 else 0.5 ** (bits + 1)
 
 
 def with_sink(

@@ -56,7 +56,8 @@ def finish(scaled: Scores, visibility: Visibility, scoring: Scoring, fill: float
 def softmax(scores: Scores, scoring: Scoring) -> tuple[Scores, Float[Array, "batch heads T"]]:
     """The weights after dropout, and the lse."""
     sinks = -jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None]
-    row_max = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sinks))
+    row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
+    row_max = lax.stop_gradient(jnp.maximum(row_max, sinks))
     sees_nothing = row_max == -jnp.inf
     row_max = jnp.where(sees_nothing, 0, row_max)
     exponentials = jnp.exp(scores - row_max)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int32, Shaped
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX
+from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.terms.terms import Span, all_of, conjuncts, dense
 
@@ -54,7 +55,7 @@ class Stored:
         return self._widened(lambda x: x[index])
 
     def whole(self) -> Float[Array, "*batch S kv_heads dim"]:
-        table = self.page_table
+        table = jax.tree.map(lambda x: x.clip(0, self.data.shape[0] - 1), self.page_table)
         return self._widened(lambda x: x if table is None else x[table]).reshape(self.shape)
 
     def _widened(self, pick: Callable[[Array], Array]) -> Array:
@@ -82,7 +83,7 @@ def as_arrays(inputs: Inputs, is_dense: bool) -> Inputs:
 def _seen_keys(visibility: Visibility, is_dense: bool) -> Bool[Array, "#batch #heads S"]:
     """For many queries, all that their spans reach: to look at each pair would be quadratic."""
     term, q_len, kv_len = visibility.by_query, visibility.q_len, visibility.kv_len
-    if is_dense or q_len <= FEW_QUERIES:
+    if is_dense or at_most(q_len, FEW_QUERIES):
         return dense(term, q_len, kv_len).any(2)
     if not isinstance(span := conjuncts(term)[0], Span):
         return jnp.ones((1, 1, kv_len), bool)

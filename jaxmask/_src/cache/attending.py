@@ -18,6 +18,7 @@ from jaxmask._src.core.arrays import default_promotion, is_traced, with_rank
 from jaxmask._src.core.mesh import specs_of
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.core.sizes import INT_MAX, require_batch
+from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arbitrary import FromArray
 from jaxmask._src.masks.base import Everything, Mask, Reach
@@ -51,7 +52,9 @@ def step(
 
     new, after = storage.write(replace(cache, overflowed=failed), call.key, call.value, valid)
     seen = storage.read(after)
-    if tokens > spare:  # Late tokens have overwritten what early ones see.
+    if cache.ring and not at_most(
+        tokens, spare
+    ):  # Late tokens have overwritten what early ones see.
         seen = storage.joined(storage.read(cache), new)
     call, length = call._replace(failed=after.overflowed), cache.appended + tokens
     if tree is None:
@@ -99,9 +102,9 @@ def _in_a_tree(tree: Tree, seen: Tokens, cache: Fields, first: Array) -> tuple[T
     if not tree.positions.size:
         return seen, Everything()
     nodes = seen.indices - first[..., None]
-    at_depth = jnp.take_along_axis(tree.positions, nodes, -1, "clip")
-    nodes, positions = nodes[..., None, :], jnp.where(nodes < 0, positions, at_depth)
-    visible = (nodes < 0) | jnp.take_along_axis(tree.sees, nodes, -1, "clip")
+    is_older, nodes = nodes < 0, nodes.clip(0, tree.positions.shape[-1] - 1)
+    positions = jnp.where(is_older, positions, jnp.take_along_axis(tree.positions, nodes, -1))
+    visible = is_older[..., None, :] | jnp.take_along_axis(tree.sees, nodes[..., None, :], -1)
     ancestors = FromArray(arguments.Flags(visible[..., None, :, :]), only_broadcasts=True)
     return seen._replace(positions=positions), ancestors
 
@@ -117,7 +120,10 @@ def _check_mask(mask: Mask, query: Array) -> None:
 
 
 def _checked_reach(mask: Mask, cache: Fields) -> Reach:
-    with jax.ensure_compile_time_eval():  # Sizes that are not traced stay known.
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.transfer_guard("allow"),
+    ):  # Sizes that are not traced stay known.
         reach = mask._reach(cache.keep_first)
     furthest = 0 if is_traced(reach) else int(np.asarray(reach).max(initial=0))
     if furthest >= (turning := cache.capacity - cache.keep_first):

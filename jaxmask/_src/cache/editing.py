@@ -17,6 +17,7 @@ from jaxmask._src.cache.eight_bits import encoded
 from jaxmask._src.cache.fields import EMPTY, LOST, AnyCache, Fields
 from jaxmask._src.core.arrays import broadcasts_to, default_promotion
 from jaxmask._src.core.mesh import explicit_axes, mesh_of, specs_of, with_auto_axes
+from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.masks import arguments
 
@@ -50,6 +51,7 @@ def take(cache: AnyCache, rows: Any) -> AnyCache:
 
 
 @jax.jit
+@sealed
 def _take(cache: AnyCache, rows: Array, is_missing: Array) -> AnyCache:
     axis = cache.lengths.ndim - 1
     taken = fields.map_rows(lambda x: jnp.take(x, rows, axis, mode="clip"), cache)
@@ -66,6 +68,7 @@ def reset(cache: AnyCache, rows: Any) -> AnyCache:
 
 
 @jax.jit
+@sealed
 def _reset(cache: AnyCache, rows: Bool[Array, "*batch"]) -> AnyCache:
     return replace(
         _shortened(cache, jnp.where(rows, 0, cache.lengths)),
@@ -92,6 +95,7 @@ def rewind(cache: AnyCache, n: Any) -> AnyCache:
 
 
 @jax.jit
+@sealed
 def _rewind(cache: AnyCache, count: Array) -> tuple[AnyCache, Bool[Array, "*batch"]]:
     lengths = cache.lengths - count
     around = lengths[..., None] + jnp.array([-1, 0], jnp.int32)
@@ -134,6 +138,7 @@ def keep(cache: AnyCache, accepted: Any) -> AnyCache:
 
 
 @jax.jit
+@sealed
 def _keep(cache: AnyCache, accepted: Bool[Array, "*batch T"]) -> tuple[AnyCache, tuple[Array, ...]]:
     """Takes the call's real tokens out, and appends the accepted ones again."""
     tokens = accepted.shape[-1]
@@ -196,6 +201,7 @@ def insert(cache: AnyCache, row: Any, other: Any) -> AnyCache:
 
 
 @jax.jit
+@sealed
 def _insert(cache: AnyCache, row: Array, other: Fields) -> tuple[AnyCache, tuple[Array, Array]]:
     axis, slots = cache.lengths.ndim - 1, other.indices.shape[-1]
     is_row = jnp.arange(cache.lengths.shape[-1], dtype=jnp.int32) == row

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jaxmask._src.core.arrays import default_promotion
+from jaxmask._src.core.pytree import exportable
 
 # In place of an index. A ring has lost a token if the one that overwrote it was rewound.
 EMPTY, LOST = -1, -2
@@ -51,6 +52,7 @@ class Fields:
             return cache
 
         jax.tree_util.register_pytree_with_keys(cls, _flatten, unflatten)
+        exportable(cls)
 
 
 def _flatten(cache: Fields) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

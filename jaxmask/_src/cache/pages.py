@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int32
 from jaxmask._src.cache.fields import AnyCache, Fields
 from jaxmask._src.core.arrays import tile_count
 from jaxmask._src.core.mesh import with_auto_axes
+from jaxmask._src.core.modes import sealed
 
 
 def reserve(
@@ -20,11 +21,11 @@ def reserve(
 
     Where a shared page is replaced, the caller must copy its tokens.
     """
-    if cache.page_table is None or not cache.page_table.size:
+    if cache.page_table is None or 0 in cache.page_table.shape:
         return cache, jnp.zeros(lengths.shape, bool)
     (pages, size), table = cache.key.shape[:2], cache.page_table.reshape(lengths.size, -1)
     first, stop = cache.lengths.reshape(-1, 1), lengths.reshape(-1, 1)
-    rows = jnp.arange(len(table), dtype=jnp.int32)
+    rows = jnp.arange(table.shape[0], dtype=jnp.int32)
     columns = first // size + jnp.arange(tile_count(most_tokens, size) + 1, dtype=jnp.int32)
     is_written = (columns * size < stop) & (first < stop)
 
@@ -55,7 +56,7 @@ def free_pages(cache: Fields) -> Int32[Array, ""]:
             return jax.vmap(lambda table: count(table, depth - 1))(table)
         return (_users(table, cache.key.shape[-4]) == 0).sum(dtype=jnp.int32)
 
-    return with_auto_axes(count, cache.page_table, like=PartitionSpec)
+    return with_auto_axes(sealed(count), cache.page_table, like=PartitionSpec)
 
 
 def _served(needs: Int32[Array, "rows"], free: Array) -> Bool[Array, "rows"]:

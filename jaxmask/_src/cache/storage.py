@@ -24,7 +24,9 @@ from jaxmask._src.cache.fields import EMPTY, LOST, AnyCache, Contents, Fields
 from jaxmask._src.core.arrays import default_promotion, is_traced, round_up
 from jaxmask._src.core.limits import require_operand
 from jaxmask._src.core.mesh import mesh_of
+from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.refusal import refused
+from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.masks.arguments import Values, valid_tokens
 from jaxmask._src.sharding.split import following
 
@@ -179,6 +181,7 @@ def _require_fit(cache: Fields, name: str, given: Any, tokens: int | None) -> No
 def _require_room(cache: Fields, tokens: int, valid: Values | None) -> None:
     """Raises if what is not traced already shows that a row would overflow."""
     held = np.asarray(0 if is_traced(cache.lengths) else cache.lengths)
+    tokens = 0 if is_symbolic(tokens) else tokens
     new = tokens if valid is None else 0 if is_traced(valid) else np.asarray(valid, int).sum(-1)
     if (needed := np.max(held + new, initial=0)) > cache.capacity:
         raise ValueError(
@@ -202,6 +205,7 @@ def _misplaced(indices: Array, lengths: Array, capacity: int, ring: bool) -> Boo
 
 
 @jax.jit
+@sealed
 @default_promotion()
 def _write(
     cache: AnyCache, key: Array, value: Array, real: Array, failed: Array
@@ -217,12 +221,12 @@ def extended(
     positions, indices = count_real(real, old.lengths), old.appended[..., None] + place
     lengths = old.lengths + real.sum(-1, dtype=jnp.int32)
     failed |= lengths < old.lengths if old.ring else lengths > old.capacity
-    cache, starved = pages.reserve(old, jnp.where(failed, old.lengths, lengths), len(place))
+    cache, starved = pages.reserve(old, jnp.where(failed, old.lengths, lengths), place.shape[0])
     failed |= starved
     cache = replace(
         cache,
         lengths=jnp.where(failed, old.lengths, lengths),
-        appended=jnp.where(failed, old.appended, old.appended + len(place)),
+        appended=jnp.where(failed, old.appended, old.appended + place.shape[0]),
         overflowed=failed,
     )
     new = Tokens(contents, positions, indices)

@@ -7,8 +7,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.core
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
+
+from jaxmask._src.core.symbolic import is_symbolic
 
 Where: TypeAlias = tuple[Array | int, ...]  # A sequence, and perhaps a head.
 
@@ -31,7 +34,7 @@ def with_rank(values: Array, rank: int) -> Array:
 def by_group(x: Array, size: int) -> Array:
     """Splits the heads, on axis 1, into groups of `size`, or 0 for all. Shared stays shared."""
     size = min(x.shape[1], size or x.shape[1])
-    return x.reshape(len(x), x.shape[1] // max(size, 1), size, *x.shape[2:])
+    return x.reshape(x.shape[0], x.shape[1] // max(size, 1), size, *x.shape[2:])
 
 
 def accumulator_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -54,9 +57,21 @@ def pad_axis(x: Array, axis: int, size: int, mode: str = "constant") -> Array:
     """Extends `axis` at its end to `size`."""
     if x.shape[axis] == size:
         return x
+    if is_symbolic(size, x.shape[axis]):  # `jnp.pad` cannot tell that the width is not negative.
+        if mode == "edge":
+            return jnp.take(x, jnp.arange(size, dtype=jnp.int32), axis, mode="clip")
+        more = [(0, size - n if at == axis % x.ndim else 0, 0) for at, n in enumerate(x.shape)]
+        return lax.pad(x, jnp.zeros((), x.dtype), more)
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
     return jnp.pad(x, widths, mode=mode)
+
+
+def cut_axis(x: Array, axis: int, size: int) -> Array:
+    """Undoes `pad_axis`. JAX cannot tell that a symbolic slice is within bounds."""
+    if not is_symbolic(size, x.shape[axis]):
+        return lax.slice_in_dim(x, 0, size, axis=axis)
+    return jnp.take(x, jnp.arange(size, dtype=jnp.int32), axis, mode="clip")
 
 
 def pad_pairs(x: Array, rows: int, columns: int) -> Array:
@@ -68,8 +83,8 @@ def pad_pairs(x: Array, rows: int, columns: int) -> Array:
 
 def map_leading(function: Callable[..., Any], *args: Any) -> Any:
     """Maps over the first dim of every array, broadcasting those in which it has size 1."""
-    axes = jax.tree.map(lambda x: None if len(x) == 1 else 0, args)
-    args = jax.tree.map(lambda x: x[0] if len(x) == 1 else x, args)
+    axes = jax.tree.map(lambda x: None if x.shape[0] == 1 else 0, args)
+    args = jax.tree.map(lambda x: x[0] if x.shape[0] == 1 else x, args)
     if not jax.tree.leaves(axes):
         return jax.tree.map(lambda y: y[None], function(*args))
     return jax.vmap(function, axes)(*args)
@@ -80,7 +95,12 @@ def default_promotion() -> Iterator[None]:
     """NumPy's broadcasting and JAX's standard dtypes, which the index arithmetic is written for.
 
     It decorates the places where tracing enters that arithmetic. A user's functions are traced
-    outside them, under the user's own rules.
+    outside them, under the user's own rules. Its infinities are meant, and raise no alarm.
     """
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         yield

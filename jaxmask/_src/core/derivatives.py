@@ -8,6 +8,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxmask._src.core.opaque import opaque
+
 Function: TypeAlias = Callable[..., Any]
 
 
@@ -39,7 +41,7 @@ def push(function: Function, args: Any, tangents: list[Any]) -> tuple[Any, Any]:
 
 def with_derivatives_of(slow: Function, fast: Function) -> Function:
     """`fast`, which gives the same as `slow`. Only a derivative runs that."""
-    either = jax.custom_jvp(lambda *args: fast(*args))
+    either = jax.custom_jvp(lambda *args: opaque(fast, *args))
 
     def rule(args: Any, tangents: Any) -> tuple[Any, Any]:
         return either(*args), push(slow, args, moved(tangents))[1]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmask._src.core.arrays import is_traced
 from jaxmask._src.core.device import Device, default_device
+from jaxmask._src.core.symbolic import exceeds
 
 # Indices are int32. The planner's hash table has two slots for each token, and the far edge of a
 # window can lie three lengths out.
@@ -21,7 +22,7 @@ _MOST_BYTES_A_DEVICE = 2**40
 
 
 def require_tokens(name: str, tokens: int) -> None:
-    if tokens > MOST_TOKENS:
+    if exceeds(tokens, MOST_TOKENS):
         raise ValueError(
             f"{name} is {tokens:,} tokens long: expected at most {MOST_TOKENS:,} (2**29), as "
             "indices are 32-bit."
@@ -31,7 +32,7 @@ def require_tokens(name: str, tokens: int) -> None:
 def require_operand(name: str, shape: tuple[int, ...]) -> None:
     """For a `(*batch, tokens, heads, dim)` array."""
     require_tokens(f"{name} of shape {shape}", shape[-3])
-    if (vectors := math.prod(shape[:-1])) > MOST_VECTORS:
+    if exceeds(vectors := math.prod(shape[:-1]), MOST_VECTORS):
         raise ValueError(
             f"{name} has shape {shape}, so batch x tokens x heads is {vectors:,}: expected at most "
             f"{MOST_VECTORS:,} (2**30), as indices are 32-bit. Split the batch or the heads."
@@ -45,7 +46,7 @@ def require_room(
 
     `nbytes` is the least that `what` takes, so nothing that could have run is refused.
     """
-    if nbytes <= ALWAYS_FITS:
+    if not exceeds(nbytes, ALWAYS_FITS):
         return
     device = device or default_device()
     # An array may be sharded over all devices. Those of a CPU share their host's memory.

@@ -6,12 +6,12 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Int8
 
 from jaxmask._src.core.arrays import default_promotion, tile_count
+from jaxmask._src.core.modes import at_once
 from jaxmask._src.drawing import bands
 from jaxmask._src.drawing.request import Request
 from jaxmask._src.masks.base import Mask
@@ -78,7 +78,7 @@ def survey(mask: Mask, request: Request, most_rows: int, most_columns: int) -> G
     groups = tile_count(row_tiles, down.group), tile_count(column_tiles, across.group)
     cells = np.zeros((*groups, down.parts, across.parts), np.int8)
     full = partial = done = 0
-    with jax.core.eval_context():  # A concrete mask can be drawn while its user is traced.
+    with at_once():  # A concrete mask can be drawn while its user is traced.
         for block_list in bands.block_lists(mask, request) if cells.size else ():
             kinds = _tile_kinds(block_list, column_tiles)
             _mark(cells, block_list, kinds, done, down, across)

@@ -165,8 +165,8 @@ class Remade(Mask):
     def _select(self, selection: Selection) -> Mask:
         return self.current()._select(selection)
 
-    def _reach(self) -> Reach:
-        return self.current()._reach()
+    def _reach(self, first: int) -> Reach:
+        return self.current()._reach(first)
 
     def _soundness(self) -> Soundness | None:
         return self.current()._soundness()

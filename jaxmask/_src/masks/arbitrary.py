@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._src.core.arrays import tile_count
+from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.pytree import pytree, static
-from jaxmask._src.core.sizes import Sizes
+from jaxmask._src.core.sizes import INT_MAX, Sizes, saturating_add
+from jaxmask._src.core.symbolic import at_most, least
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask, Positioned, call_repr
 from jaxmask._src.masks.context import MaskContext
@@ -57,7 +58,8 @@ def from_fn(fn: Callable[[Array, Array, Array, Array], ArrayLike], by: By | None
     _require_four_arguments(fn)
     by = checked_by("from_fn", by)
     try:
-        program, captured, lookups = trace("from_fn: fn", fn, dict.fromkeys("bhpr", jnp.int32))
+        dtypes = dict.fromkeys("bhpr", jnp.int32)
+        program, captured, lookups = trace("from_fn: fn", fn, dtypes, has_derivatives=False)
     except IndexError as error:
         if "with size 0" not in str(error):
             raise
@@ -155,7 +157,7 @@ class FromFunction(Mask):
             context = context.in_the_sequence()
         if self._reads("p"):
             context.require_placed(self)
-        ranges = {"b": range(context.sizes.batch), "h": range(context.heads)}
+        ranges = {"b": (0, context.sizes.batch), "h": (0, context.heads)}
         for argument, tokens in (("p", context.queries), ("r", context.keys)):
             if tokens.skips_padding and self.by is None and argument in self.lookups.alone:
                 raise ValueError(
@@ -164,7 +166,7 @@ class FromFunction(Mask):
                     'by="index" if the array has entries for padding too, and by="position" if not.'
                 )
             if tokens.given_positions is None and not tokens.skips_padding:
-                ranges[argument] = range(tokens.offset, tokens.offset + tokens.count)
+                ranges[argument] = tokens.offset, tokens.offset + tokens.count
         if 0 not in context.sizes.shape:
             self.lookups.require_within("from_fn: fn", ranges)
         return context
@@ -182,11 +184,13 @@ class FromFunction(Mask):
             pair = rows.positions[..., None, :], columns.positions_of(indices)
             return self._evaluate(context, *(pair[::-1] if context.by_key else pair))
 
-        low, high = max(context.band[0], -rows.count), min(context.band[1], columns.count)
-        count = tile_count(int(max(high - low, 0)) + 1, bits.WORD)
-        if count * bits.WORD < min(rows.count, columns.count):
-            first = rows.indices[0, 0] + int(min(low, columns.count))
-            return BandBits(bits.pack_band(visible_at, first, count))
+        low, high = context.band
+        width = (
+            round_up(int(max(high - low, 0)) + 1, bits.WORD) if high - low < INT_MAX else INT_MAX
+        )
+        if not (width == INT_MAX or at_most(rows.count, width) or at_most(columns.count, width)):
+            first = saturating_add(rows.indices[0, 0], int(min(max(low, -INT_MAX), INT_MAX)))
+            return BandBits(bits.pack_band(visible_at, first, width // bits.WORD))
         words = bits.pack(lambda indices: visible_at(indices[:, None]), columns.count)
         return Bits(words, marks_padding=False)
 
@@ -214,7 +218,7 @@ class FromFunction(Mask):
     def _bytes_of_bits(self, sizes: Sizes) -> int:
         if not (self._reads("p") and self._reads("r")):
             return 0
-        batch = sizes.batch if self._reads("b") else min(sizes.batch, 1)
+        batch = sizes.batch if self._reads("b") else least(sizes.batch, 1)
         heads = sizes.heads if self._reads("h") else min(sizes.heads, 1)
         return batch * heads * sizes.q_len * sizes.kv_len // 8
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -17,14 +16,17 @@ from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import broadcasts_to, is_traced, with_rank
 from jaxmask._src.core.limits import require_tokens
-from jaxmask._src.core.pytree import pytree
+from jaxmask._src.core.modes import at_once
+from jaxmask._src.core.pytree import exportable, pytree
 from jaxmask._src.core.sizes import INT_MAX, INT_MIN, Sizes
+from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.masks import mistakes
 from jaxmask._src.tracing import references
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
 
 
+@exportable
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Fixed:
@@ -103,6 +105,8 @@ def known_limit(value: Size) -> float:
 
 def length(name: str, value: Any) -> int:
     """A number of tokens, which sets an array's shape."""
+    if is_symbolic(value):
+        return value
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python int, as it sets a shape, got {value!r}.")
     if int(value) < 0:
@@ -165,7 +169,7 @@ def token_flags(name: str, values: Any) -> Flags:
         return real
     if real.soundness is not None:
         return Flags(real.values, Soundness(real.soundness.holds & real.values.any()))
-    with jax.core.eval_context():
+    with at_once():
         if not real.values.any():
             raise ValueError(
                 f"{name} holds only 0.0, which hides every token as flags and none as an additive "
@@ -181,7 +185,7 @@ def flags(name: str, values: Any, *, of_pairs: bool = False) -> Flags:
     if array.dtype == bool:
         if isinstance(array, jax.Array):
             return Flags(array)
-        with jax.core.eval_context():  # Its values stay known under `jit`.
+        with at_once():  # Its values stay known under `jit`.
             return Flags(jnp.asarray(array))
     if not (jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)):
         came = mistakes.not_an_array(values, array)
@@ -190,7 +194,7 @@ def flags(name: str, values: Any, *, of_pairs: bool = False) -> Flags:
         is_flag = jnp.atleast_2d((array == 0) | (array == 1))
         holds = jnp.atleast_1d(is_flag.all((-2, -1))) if of_pairs else is_flag.all(-1)[..., None]
         return Flags(jnp.asarray(array == 1), Soundness(holds))
-    with jax.core.eval_context():
+    with at_once():
         wrong = (array != 0) & (array != 1)
         if wrong.any():
             raise ValueError(
@@ -240,7 +244,8 @@ def follows_variables(make: Callable[_Arguments, _Mask]) -> Callable[_Arguments,
 
     @functools.wraps(make)
     def remembering(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Mask:
-        mask = make(*args, **kwargs)
+        with jax.transfer_guard("allow"):  # A mask may be made from any kind of array.
+            mask = make(*args, **kwargs)
         if any(map(_has_variables, (*args, *kwargs.values()))):
             named = signature.bind(*args, **kwargs).arguments
             named.pop("self", None)

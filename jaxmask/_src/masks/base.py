@@ -18,6 +18,7 @@ from jaxmask._src.core.limits import ALWAYS_FITS, require_room
 from jaxmask._src.core.mesh import no_mesh, with_auto_axes
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes
+from jaxmask._src.core.symbolic import exceeds
 from jaxmask._src.masks import arguments, mistakes
 from jaxmask._src.masks.context import MaskContext, Placing, placed
 from jaxmask._src.masks.selection import Selection
@@ -41,6 +42,7 @@ _OR, _AND, _NOT, CALL = range(4)
 # What builds on masks but is called as their method. `api/mask_methods.py` fills it in.
 METHODS = types.SimpleNamespace()
 
+_DEEPEST = 48
 _PASS_THE_MASK = "Pass the mask itself to attention, which makes no array of all pairs."
 
 
@@ -107,7 +109,7 @@ class Mask:
     def _require_room_for_bits(
         self, sizes: Sizes, device: Device | None = None, *, may_run: bool = True
     ) -> None:
-        if (nbytes := self._bytes_of_bits(sizes)) > ALWAYS_FITS:
+        if exceeds(nbytes := self._bytes_of_bits(sizes), ALWAYS_FITS):
             bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self)
             with no_mesh(), default_promotion():
                 term = jax.eval_shape(lambda mask: mask._term(MaskContext.of(sizes)), bare)
@@ -158,10 +160,10 @@ class Mask:
         return jnp.where(holds, pairs, jnp.zeros((), pairs.dtype))
 
     def __and__(self, other: "Mask") -> "Mask":
-        return Both(self, _require_mask("&", other))
+        return _shallow(Both(self, _require_mask("&", other)))
 
     def __or__(self, other: "Mask") -> "Mask":
-        return Either(self, _require_mask("|", other))
+        return _shallow(Either(self, _require_mask("|", other)))
 
     __rand__, __ror__ = __and__, __or__
 
@@ -337,6 +339,22 @@ def _require_mask(operator: str, other: Any) -> Mask:
     return other
 
 
+def _shallow(pair: "_Pair") -> Mask:
+    """Regroups a long chain of one operator, which would exhaust Python's stack."""
+    kind, parts, depth = type(pair), list[Mask]([pair]), 0
+    while depth <= _DEEPEST and (
+        level := [x for x in parts if isinstance(x, _Pair) and type(x) is kind]
+    ):
+        parts, depth = [side for x in level for side in (x.left, x.right)], depth + 1
+    # Where several parts give the queries' slots, the grouping says which hold for what.
+    if depth <= _DEEPEST or sum(x.slots is not None for x in pair._placings()) > 1:
+        return pair
+    parts = jax.tree.leaves(pair, is_leaf=lambda node: type(node) is not kind)
+    while len(parts) > 1:
+        parts = [functools.reduce(kind, parts[n : n + 2]) for n in range(0, len(parts), 2)]
+    return parts[0]
+
+
 def _operand(mask: Mask, precedence: int) -> str:
     return f"({mask!r})" if mask._precedence < precedence else repr(mask)
 
@@ -368,7 +386,7 @@ class Both(_Pair):
 
     def _term(self, context: MaskContext) -> Term:
         context, present = placed(context, self._placings())
-        if context.band is not None and self._bytes_of_bits(context.sizes):
+        if context.band is not None and self._bytes_of_bits(context.sizes) != 0:
             probe = replace(context, band=None)
             low, high = band(all_of(part._term(probe) for part in self._parts()))
             context = replace(context, band=(max(low, context.band[0]), min(high, context.band[1])))

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int32
 
 from jaxmask._src.core.arrays import broadcasts_to, is_traced, pad_axis, tile_count
+from jaxmask._src.core.modes import at_once
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes
+from jaxmask._src.core.symbolic import at_most, exceeds, least
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask, call_repr
 from jaxmask._src.masks.context import MaskContext
@@ -45,7 +45,7 @@ def blocks(indices: arguments.Values, size: int | tuple[int, int]) -> Mask:
     sides = _sides(size)
     if is_traced(array):
         return Blocks(arguments.clip_to_int32(array), sides)
-    with jax.core.eval_context():  # Its values stay known under `jit`.
+    with at_once():  # Its values stay known under `jit`.
         if array.size and (least := int(array.min())) < -1:
             raise ValueError(f"{_NAME} must be at least 0, or -1 for none, got {least}.")
         return Blocks(arguments.clip_to_int32(array), sides)
@@ -73,8 +73,8 @@ class Blocks(Mask):
                 f"{_NAME} has shape {self.indices.shape}, but {q_len} queries make {count} blocks "
                 f"of {rows}: expected (*batch, heads, {count}, n)."
             )
-        lists = self._lists(context)[..., np.arange(q_len) // rows]
-        sides = min(rows, q_len), min(columns, kv_len)
+        lists = self._lists(context)[..., jnp.arange(q_len) // rows]
+        sides = least(q_len, rows), least(kv_len, columns)
         return Listed(lists, context.keys.indices // columns, *sides, context.by_key)
 
     def _lists(self, context: MaskContext) -> Int32[Array, "#batch #heads n query_blocks"]:
@@ -99,7 +99,11 @@ class Blocks(Mask):
 
     def _require_one_reading(self, batch: tuple[int, ...]) -> None:
         lead = self.indices.shape[:-2]
-        if len(lead) == len(batch) and math.prod(lead) > 1 and broadcasts_to(lead, batch):
+        if (
+            len(lead) == len(batch)
+            and not at_most(math.prod(lead), 1)
+            and broadcasts_to(lead, batch)
+        ):
             raise ValueError(
                 f"{_NAME} has shape {self.indices.shape}, which may lead with the batch {batch} "
                 "or with the heads: expected both. Of that array `a`, pass a[..., None, :, :] if "
@@ -114,9 +118,9 @@ class Blocks(Mask):
             )
         if not isinstance(self.indices, jax.Array) or is_traced(self.indices):
             return
-        with jax.core.eval_context():
+        with at_once():
             greatest, count = int(self.indices.max(initial=-1)), self._key_blocks(sizes.kv_len)
-        if greatest >= count:
+        if exceeds(greatest + 1, count):
             raise ValueError(
                 f"{_NAME} holds {greatest}, but {sizes.kv_len} keys make {count} blocks of "
                 f"{self.size[1]}: expected at most {count - 1}, or -1 for none."
@@ -153,7 +157,7 @@ class _Selected(Blocks):
 
     def _term(self, context: MaskContext) -> Term:
         ids = context.per_token("The cache", self.ids, context.keys)
-        height, width = map(min, self.size, context.sizes[2:])
+        height, width = map(least, context.sizes[2:], self.size)
         listed = Listed(self._lists(context), ids, height, width, context.by_key)
         return listed if self.is_in_order else replace(listed, width=None)
 

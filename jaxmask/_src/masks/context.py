@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import is_traced
 from jaxmask._src.core.sizes import INT_MAX, INT_MIN, Sizes, saturating_add
+from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.terms.terms import Between, Present, Span, Term
 
 
@@ -141,7 +142,8 @@ class MaskContext:
             return Between(jnp.maximum(low, 0), high, columns.given_positions)
         first = jnp.clip(saturating_add(low, -columns.offset), 0, columns.count)
         last = jnp.clip(saturating_add(high, -columns.offset), -1, columns.count - 1)
-        diagonal = rows.offset - columns.offset
+        if is_symbolic(diagonal := rows.offset - columns.offset):
+            return Span(first, last, anchors=anchors)
         return Span(first, last, band=(diagonal - reach[0], diagonal + reach[1]), anchors=anchors)
 
     def only(

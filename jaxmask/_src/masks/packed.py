@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, UInt32
 
 from jaxmask._src.core.arrays import default_promotion, is_traced, tile_count
 from jaxmask._src.core.mesh import with_auto_axes
+from jaxmask._src.core.pytree import exportable
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Batch, Mask
@@ -30,6 +31,7 @@ class _Origin(NamedTuple):
     is_aligned: bool = False  # Whether it lined them up with the last keys instead.
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 class PackedMask(Mask):
     """A mask of fixed lengths, made by `Mask.pack` or from stored `words` and the number of keys.

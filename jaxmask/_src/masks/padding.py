@@ -4,12 +4,17 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
 
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.arguments import Flags, Size, Values, size_array
+from jaxmask._src.masks.arguments import Fixed, Flags, Size, Values, size_array
 from jaxmask._src.masks.base import Mask, call_repr
 from jaxmask._src.masks.context import MaskContext
+from jaxmask._src.masks.positional import Prefix
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.terms.terms import Term, all_of
 
@@ -101,3 +106,17 @@ class Padding(Mask):
         options = dict(vars(self))
         valid = [] if self.kv_valid is None else [options.pop("kv_valid")]
         return call_repr("padding", *valid, **options)
+
+
+def with_traced_lengths(mask: Mask) -> Mask:
+    """Lengths and prefixes gain nothing from being known, and each new one would compile again."""
+
+    def as_array(size: Any) -> Any:
+        return jax.device_put(np.int32(size.value)) if isinstance(size, Fixed) else size
+
+    def traced(part: Any) -> Any:
+        if not isinstance(part, Padding | Prefix):
+            return part
+        return jax.tree.map(as_array, part, is_leaf=lambda node: isinstance(node, Fixed))
+
+    return jax.tree.map(traced, mask, is_leaf=lambda node: isinstance(node, Padding | Prefix))

@@ -162,7 +162,7 @@ class SlidingWindow(_AroundTheQuery):
         if isinstance(self.size, Fixed):
             return term
         # A traced size of 0 makes `left` -1, and must not open the window.
-        nonzero = jnp.broadcast_to(size != 0, (len(size), 1, context.rows.count))
+        nonzero = jnp.broadcast_to(size != 0, (size.shape[0], 1, context.rows.count))
         return all_of([term, context.only(context.rows, nonzero, padding=False)])
 
     def _reach(self, first: int) -> Reach:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmask._src.core.arrays import with_rank
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.core.sizes import saturating_add
+from jaxmask._src.core.symbolic import exceeds
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arguments import Flags, Soundness, Values
 from jaxmask._src.masks.base import CALL, Both, Mask, Positioned, call_repr
@@ -53,7 +54,10 @@ def from_attention_mask(attention_mask: Values, cache_positions: Values) -> Mask
 def _real_tokens(attention_mask: Values) -> Flags:
     array = arguments.as_array("attention_mask", attention_mask)
     if jnp.issubdtype(array.dtype, jnp.integer):
-        with jax.ensure_compile_time_eval():  # What is not traced can still raise.
+        with (
+            jax.ensure_compile_time_eval(),
+            jax.transfer_guard("allow"),
+        ):  # What is not traced can still raise.
             attention_mask = array.clip(max=1)
     real = arguments.token_flags("attention_mask", attention_mask)
     if len(real.shape) not in (1, 2):
@@ -111,7 +115,7 @@ class RealPrefix(Mask):
 
     def _term(self, context: MaskContext) -> Term:
         missing = context.keys.count - self.real.shape[-1]
-        if missing < 0:
+        if exceeds(0, missing):
             raise ValueError(
                 f"attention_mask has shape {self.real.shape}: expected (batch, n) with n at most "
                 f"kv_len, which is {context.keys.count}."
@@ -127,7 +131,7 @@ class RealPrefix(Mask):
         return Padding(Flags(jnp.take_along_axis(real, keys, -1, mode="clip"), self.soundness))
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
-        yield len(self.real), 1
+        yield self.real.shape[0], 1
 
     def __repr__(self) -> str:
         return call_repr("padding", self.real)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import is_traced, pad_axis, tile_count, with_rank
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.core.sizes import INT_MAX, Sizes, batch_first_hint, require_batch
+from jaxmask._src.core.symbolic import at_most, exceeds
 
 
 class Selection:
@@ -37,7 +37,7 @@ class Selection:
         tokens, count = self.queries.shape[-1], values.shape[-2]
         if count != tile_count(tokens, rows):
             return self._take(name, values, self.queries, -2, 3, rows)
-        if count > 1:
+        if not at_most(count, 1):
             self._refuse(
                 (self._length > tokens) & (self._length <= count * rows),
                 lambda: (
@@ -46,7 +46,7 @@ class Selection:
                     "all, add a block of -1; for this call's, repeat them into blocks of 1 query."
                 ),
             )
-        return values[..., np.arange(tokens) // rows, :]
+        return values[..., jnp.arange(tokens) // rows, :]
 
     def of_keys(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
         return self._take(name, values, self.keys, axis, rank)
@@ -54,7 +54,9 @@ class Selection:
     def of_pairs(self, name: str, values: Array) -> Array:
         """For an array that broadcasts to `(*batch, heads, queries, keys)`."""
         *batch, tokens = self.queries.shape
-        if values.ndim > 1 and 1 != values.shape[-2] < tokens:  # Known even when traced.
+        if (
+            values.ndim > 1 and values.shape[-2] != 1 and exceeds(tokens, values.shape[-2])
+        ):  # Known even when traced.
             raise ValueError(
                 f"{name} has shape {values.shape}: expected an entry for each of the {tokens} "
                 f"queries on axis -2.{batch_first_hint(name, values.shape, tuple(batch))}"
@@ -68,13 +70,13 @@ class Selection:
         """The sizes that an array over pairs stands for. It may cover any tokens to come."""
         *batch, tokens = self.queries.shape
         heads, rows, columns = (1, 1, 1, *shape)[-3:]
-        return Sizes(tuple(batch), heads, max(rows, tokens), columns)
+        return Sizes(tuple(batch), heads, tokens if exceeds(tokens, rows) else rows, columns)
 
     def require(self, name: str, shape: tuple[int, ...], axis: int, block: int = 1) -> None:
         """Checks that `axis` of an array has an entry for every `block` of tokens so far."""
         entries = "each" if block == 1 else f"every {block}"
         self._refuse(
-            self._length > min(shape[axis] * block, INT_MAX),
+            self._length > (INT_MAX if exceeds(room := shape[axis] * block, INT_MAX) else room),
             lambda: (
                 f"{name} has shape {shape}: expected an entry for {entries} of the "
                 f"{self._length.max()} tokens so far, padding included, on axis {axis}."
@@ -93,6 +95,6 @@ class Selection:
         require_batch(f"{name} has shape {values.shape}", values.shape[:-rank], indices.shape[:-1])
         indices = jnp.expand_dims(indices, [n for n in range(-rank, 0) if n != axis])
         values = with_rank(values, indices.ndim)
-        if not values.shape[axis]:  # Nothing has been appended, so every slot is hidden.
+        if values.shape[axis] == 0:  # Nothing has been appended, so every slot is hidden.
             values = pad_axis(values, axis, 1)
         return jnp.take_along_axis(values, jnp.maximum(indices, 0), axis, mode="clip")

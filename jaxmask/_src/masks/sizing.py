@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxmask._src.core.arrays import broadcasts_to
 from jaxmask._src.core.mesh import AxisNames, explicit_axes
 from jaxmask._src.core.sizes import Sizes
+from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.masks import arguments
 
 
@@ -24,14 +25,18 @@ class PairArray(NamedTuple):
     def require_one_reading(self, sizes: Sizes) -> None:
         count = len(sizes.batch_shape)
         lead, rest = self.shape[:count], self.shape[count:]
-        if len(rest) not in (1, 2) or math.prod(lead) < 2 or lead[0] != sizes.batch_shape[0]:
+        if (
+            len(rest) not in (1, 2)
+            or at_most(math.prod(lead), 1)
+            or lead[0] != sizes.batch_shape[0]
+        ):
             return
         if broadcasts_to(self.shape, sizes.shape) and broadcasts_to(lead, sizes.batch_shape):
             self._refuse(count, f"= {sizes.shape} in two ways")
 
     def require_one_reading_at_any_batch(self) -> None:
         """For a mask that is evaluated with neither a batch nor heads to go by."""
-        if len(self.shape) == 3 and self.shape[0] > 1:
+        if len(self.shape) == 3 and not at_most(self.shape[0], 1):
             self._refuse(1, "in two ways without batch= or heads=")
 
     def _refuse(self, batch_rank: int, how: str) -> NoReturn:

@@ -152,7 +152,7 @@ def _band_bits(words: Words, sides: Sides) -> Bounder:
 def _listed(term: Listed, sides: Sides) -> Bounder:
     if term.width is None:  # Any tile may hold any block.
         return lambda _, columns: Bounds(
-            *(jnp.full((1, 1, len(columns)), x) for x in (True, False))
+            *(jnp.full((1, 1, columns.shape[0]), x) for x in (True, False))
         )
     ranges = Ranges.of(term, sides)
 
@@ -206,10 +206,10 @@ def occurrences(term: Equal) -> tuple[Span, RowFlags]:
 def _occurrences(
     row_ids: Int32[Array, "rows"], column_ids: Int32[Array, "columns"]
 ) -> tuple[Int32[Array, "rows"], Int32[Array, "rows"], Bool[Array, "rows"]]:
-    columns = len(column_ids)
+    columns = column_ids.shape[0]
     slots = 2 * columns + 1
     index = jnp.arange(columns, dtype=jnp.int32)
-    if len(row_ids) == 1:  # A step of decoding needs no table of the whole cache.
+    if row_ids.shape[0] == 1:  # A step of decoding needs no table of the whole cache.
         matches = column_ids == row_ids
         first, last = jnp.where(matches, index, columns).min(), jnp.where(matches, index, -1).max()
         return first[None], last[None], (matches.sum() > last - first)[None]

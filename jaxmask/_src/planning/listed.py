@@ -1,5 +1,6 @@
 """Finds the tiles that a `Listed` term touches from its lists, without looking at the others."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,7 +8,21 @@ import numpy as np
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import map_leading, tile_count
+from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.terms.terms import Listed
+
+
+def first_above(ordered: Int32[Array, "n"], values: Array) -> Array:
+    """`searchsorted` on the right, which cannot take a symbolic size."""
+    if not is_symbolic(size := ordered.shape[0]):
+        return jnp.searchsorted(ordered, values, "right")
+
+    def with_bit(count: Array, bit: int) -> Array:
+        more = count + (1 << bit)
+        is_below = ordered[jnp.minimum(more, size) - 1] <= values
+        return jnp.where((more <= size) & is_below, more, count)
+
+    return functools.reduce(with_bit, range(30, -1, -1), jnp.zeros_like(values))
 
 
 class Ranges(NamedTuple):
@@ -28,7 +43,7 @@ class Ranges(NamedTuple):
         lists = term.lists.reshape(*term.lists.shape[:3], -1, queries)[..., samples]
 
         def find(ids: Array, lists: Array) -> tuple[Array, ...]:
-            return tuple(jnp.searchsorted(ids, lists, side) for side in ("left", "right"))
+            return tuple(first_above(ids, lists - less) for less in (1, 0))
 
         first, stop = map_leading(find, term.ids[:, 0], jnp.moveaxis(lists, 2, 4))
         return cls(first, stop, keys, tile_count(term.width - 1, keys) + 1)

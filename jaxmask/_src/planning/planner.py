@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from jaxmask._src.core.arrays import (
     pad_axis,
     tile_count,
 )
+from jaxmask._src.core.limits import MOST_TOKENS
 from jaxmask._src.core.sizes import INT_MAX
+from jaxmask._src.core.symbolic import exceeds, is_symbolic, least
 from jaxmask._src.planning.block_list import (
     ALL_CLAUSES,
     CLAUSE_BITS,
@@ -24,7 +27,7 @@ from jaxmask._src.planning.block_list import (
     column_tile,
 )
 from jaxmask._src.planning.bounds import Bounder, bounder, occurrences
-from jaxmask._src.planning.listed import Ranges
+from jaxmask._src.planning.listed import Ranges, first_above
 from jaxmask._src.terms import bits
 from jaxmask._src.terms.terms import (
     AllOf,
@@ -38,7 +41,6 @@ from jaxmask._src.terms.terms import (
     has_bits,
     parts_of,
 )
-from jaxmask.tiling import Layout
 
 # A row tile with more runs than this ends in one run that covers the rest and checks everything.
 # Bits outweigh their runs by far, so they have no limit.
@@ -80,19 +82,23 @@ def _search(
     """Classifies every tile in the static band."""
     row_tiles, column_tiles = tile_count(rows, shape.rows), tile_count(columns, shape.columns)
     bounders, (low, high) = _bounders(clauses, shape), band(whole := AllOf(clauses))
-    lowest = int(min(max(low, -rows), columns))
-    band_width = max(0, min(high, columns) - lowest) + shape.rows
-    candidates = min(column_tiles, math.ceil(band_width / shape.columns) + 1)
+    lowest = int(min(max(low, -least(rows, MOST_TOKENS)), MOST_TOKENS))
+    band_width = int(max(0, min(high, least(columns, MOST_TOKENS)) - lowest)) + shape.rows
+    candidates = tile_count(band_width, shape.columns) + 1
+    if not exceeds(column_tiles, candidates) and not (
+        is_symbolic(columns) and high - low < MOST_TOKENS
+    ):
+        candidates = column_tiles
 
     def plan_row(row: Array) -> tuple[Array, Array, Array]:
-        first_row = Layout((rows,)).tile((shape.rows,), (row,)).offset
-        first = jnp.clip((first_row + lowest) // shape.columns, 0, column_tiles - candidates)
-        tiles = first + jnp.arange(candidates, dtype=jnp.int32)
+        first = jnp.minimum((row * shape.rows + lowest) // shape.columns, column_tiles - candidates)
+        tiles = first.clip(0) + jnp.arange(candidates, dtype=jnp.int32)
         kinds = _kinds(bounders, row, tiles, shape.heads)
+        if is_symbolic(columns):  # There may be fewer tiles than candidates.
+            kinds = jnp.where(tiles < column_tiles, kinds, -1)
         return _runs(kinds, tiles, candidates if has_bits(whole) else MAX_RUNS)
 
-    chunk = min(row_tiles, max(1, _CHUNK // candidates))
-    planned = lax.map(plan_row, jnp.arange(row_tiles, dtype=jnp.int32), batch_size=chunk)
+    planned = _in_chunks(plan_row, jnp.arange(row_tiles, dtype=jnp.int32), candidates)
     entries, stops, counts = (jnp.moveaxis(x, 0, 2) for x in planned)
     return entries, stops, counts
 
@@ -126,22 +132,33 @@ def _with_listed(
             own = _kinds(bounders, row, jnp.minimum(first, column_tiles - 1)[None], 0)[0, 0, 0]
             return jnp.where(stop > first, jnp.where(stop == first + 1, own, of_run), -1)
 
-        cost = entries.shape[1] + sum(len(tiles[0]) for tiles in listed) // row_tiles
-        kinds = lax.map(kind_of, (row, first, stop), batch_size=max(1, _CHUNK // cost))
+        cost = entries.shape[1] + sum(tiles[0].shape[0] for tiles in listed) // row_tiles
+        kinds = _in_chunks(kind_of, (row, first, stop), cost)
         is_live = kinds >= 0
         place = jnp.cumsum(is_live, dtype=jnp.int32) - is_live
 
         def gathered(x: Array) -> Array:
-            return jnp.zeros_like(x).at[jnp.where(is_live, place, len(x))].set(x, mode="drop")[None]
+            return (
+                jnp.zeros_like(x)
+                .at[jnp.where(is_live, place, x.shape[0])]
+                .set(x, mode="drop")[None]
+            )
 
         steps = jax.ops.segment_sum(jnp.where(is_live, stop - first, 0), row, row_tiles, True)
-        starts = place[jnp.searchsorted(row, jnp.arange(row_tiles, dtype=jnp.int32))]
+        starts = place[first_above(row, jnp.arange(row_tiles, dtype=jnp.int32) - 1)]
         return gathered((first << CLAUSE_BITS) | kinds), gathered(stop), steps, starts
 
     grouped = jax.tree.map(lambda x: by_group(x, shape.heads), clauses)
     given = grouped, entries[:, :, None], stops[:, :, None]
     entries, stops, steps, starts = map_leading(functools.partial(map_leading, of_group), *given)
     return BlockList(clauses, entries, stops, steps, shape, starts)
+
+
+def _in_chunks(function: Callable[[Any], Any], items: Any, cost: int) -> Any:
+    """Maps over as many items at a time as bounds the memory, if each takes so many numbers."""
+    if is_symbolic(count := jax.tree.leaves(items)[0].shape[0], cost):
+        return lax.map(function, items)
+    return lax.map(function, items, batch_size=min(count, max(1, _CHUNK // cost)))
 
 
 def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Term, ...]:
@@ -213,7 +230,10 @@ def _runs(
     # Sorting moves the marks to the front, in order.
     entries, stops = lax.sort(jnp.stack([starts, ends]), is_stable=False)
 
-    if len(tiles) > most:
+    if is_symbolic(count := tiles.shape[0]) and count != most:
+        unused = jnp.full((*kinds.shape[:-1], most + 1), INT_MAX, jnp.int32)
+        entries, stops = (jnp.concatenate([x, unused], -1) for x in (entries, stops))
+    if exceeds(count, most) or entries.shape[-1] != count:
         overflows = (entries[..., most, None] != INT_MAX) & (jnp.arange(most) == most - 1)
         end = jnp.where(live, tiles + 1, 0).max(-1, keepdims=True)
         entries = jnp.where(overflows, entries[..., :most] | ALL_CLAUSES, entries[..., :most])

@@ -14,7 +14,7 @@ class Visibility:
 
     by_query: Term
     by_key: Term
-    block_lists: dict[TileShape, BlockList]
+    block_lists: tuple[BlockList, ...]  # Those that were made ahead.
     q_len: int = static()
     kv_len: int = static()
     is_of_cache: bool = static(default=False)  # Then most keys may be unseen, and hold anything.
@@ -24,8 +24,9 @@ class Visibility:
         return all(x.shape[1] == 1 for x in jax.tree.leaves(self.by_query))
 
     def block_list(self, shape: TileShape) -> BlockList:
-        if shape in self.block_lists:
-            return self.block_lists[shape]
+        for ready in self.block_lists:
+            if ready.shape == shape:
+                return ready
         if shape.by_key:
             return make_block_list(self.by_key, self.kv_len, self.q_len, shape)
         return make_block_list(self.by_query, self.q_len, self.kv_len, shape)

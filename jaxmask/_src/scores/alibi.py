@@ -41,13 +41,13 @@ class Alibi:
             )
         if call and offset is None:
             offset = call.offset
-            if offset and not call.gave(i=i, j=j):
+            if offset != 0 and not call.gave(i=i, j=j):
                 raise ValueError(
                     f"alibi: offset must be given, got None: S - T is {offset}, and the i and j "
                     "that it gets are not the score_fn's own arguments. Pass offset=0 if they are "
                     f"lined up already, and offset={offset} if not."
                 )
-        position = i + offset if offset else i
+        position = i if offset in (None, 0) else i + offset
         distance = jnp.abs(jnp.asarray(position - j).astype(jnp.float32))
         return score - jnp.asarray(_slopes(self.heads))[h] * distance
 

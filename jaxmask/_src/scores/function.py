@@ -90,7 +90,7 @@ def counts_by(score_fn: Any) -> By | None:
 
 
 def for_call(score_fn: Any, query: Any, sizes: Sizes) -> ScoreFunction:
-    ranges = dict(zip("bhij", map(range, (sizes.batch, *sizes[1:])), strict=True))
+    ranges = {name: (0, n) for name, n in zip("bhij", (sizes.batch, *sizes[1:]), strict=True)}
     if not isinstance(score_fn, Renumbered):
         call = TracedCall(sizes.heads, sizes.kv_len - sizes.q_len, None)
         function = _traced(score_fn, query.dtype, call)

@@ -38,7 +38,7 @@ class Block(NamedTuple):
         return Visibility(
             _from_column(by_query, self.first_key, self.kv_len, self.lead),
             _from_column(by_key, self.first_query, self.q_len, self.lead and -self.lead),
-            {},
+            (),
             self.q_len,
             self.kv_len,
             whole.is_of_cache,

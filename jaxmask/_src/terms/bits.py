@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._src.core.arrays import pad_axis, tile_count
+from jaxmask._src.core.arrays import cut_axis, pad_axis, tile_count
 from jaxmask.tiling import Layout
 
 WORD = 32
@@ -35,12 +34,12 @@ def pack(
     words = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
 
     def with_bit(packed: Words, bit: Array) -> tuple[Words, None]:
-        column = jnp.asarray(layout(columns)(bit, words), jnp.int32) + jnp.zeros_like(words)
+        column = words * WORD + bit
         visible = visible_at(jnp.minimum(column, columns - 1)) & (column < columns)[:, None]
         return packed | (visible.astype(jnp.int32) << bit), None
 
     empty = jnp.zeros_like(visible_at(words), jnp.int32)
-    if not empty.size:
+    if 0 in empty.shape:
         return empty
     return lax.scan(with_bit, empty, jnp.arange(WORD, dtype=jnp.int32), unroll=4)[0]
 
@@ -79,14 +78,13 @@ def pack_array(visible: Bool[Array, "#batch #heads rows columns"], *, transpose:
 
 
 def read(words: Words, columns: Int32[Array, "n"]) -> Bool[Array, "#batch #heads n rows"]:
-    bit, word = layout(words.shape[2] * WORD).coordinates(columns)
-    return (words[:, :, word + jnp.zeros_like(columns)] >> jnp.asarray(bit)[:, None]) & 1 == 1
+    return (words[:, :, columns // WORD] >> (columns % WORD)[:, None]) & 1 == 1
 
 
 def unpack(words: Words, columns: int) -> Bool[Array, "#batch #heads rows columns"]:
     *lead, count, rows = words.shape
     bits = (words.swapaxes(2, 3)[..., None] >> jnp.arange(WORD, dtype=jnp.int32)) & 1 == 1
-    return bits.reshape(*lead, rows, count * WORD)[..., :columns]
+    return cut_axis(bits.reshape(*lead, rows, count * WORD), 3, columns)
 
 
 def extend(words: Words, columns: int, padded_columns: int) -> Words:
@@ -96,7 +94,7 @@ def extend(words: Words, columns: int, padded_columns: int) -> Words:
         return words
     real = _first_bits(columns, padded_columns)
     last = read(words, jnp.full(1, columns - 1, jnp.int32))
-    return (pad_axis(words, 2, len(real)) & real) | jnp.where(last, ~real, 0)
+    return (pad_axis(words, 2, real.shape[0]) & real) | jnp.where(last, ~real, 0)
 
 
 def cut(words: Words, first: Array, columns: int) -> Words:
@@ -108,8 +106,9 @@ def cut(words: Words, first: Array, columns: int) -> Words:
     return joined & _first_bits(columns, count * WORD)
 
 
-def _first_bits(columns: int, padded_columns: int) -> Int32[np.ndarray, "words 1"]:
-    return np.packbits(np.arange(padded_columns) < columns, bitorder="little").view("<i4")[:, None]
+def _first_bits(columns: int, padded_columns: int) -> Int32[Array, "words 1"]:
+    left = columns - WORD * jnp.arange(padded_columns // WORD, dtype=jnp.int32)[:, None]
+    return jnp.where(left >= WORD, -1, ~(-1 << left.clip(0, WORD - 1)))
 
 
 def transpose(words: Words, columns: int) -> Words:

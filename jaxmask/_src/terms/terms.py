@@ -289,6 +289,6 @@ def packed(term: Term, rows: int, columns: int) -> bits.Words:
             band=lambda words: bits.read(words, column % (words.shape[2] * bits.WORD)),
         )
         visible = spread.visible(0, column[:, None])
-        return jnp.broadcast_to(visible, (*visible.shape[:2], len(column), rows))
+        return jnp.broadcast_to(visible, (*visible.shape[:2], column.shape[0], rows))
 
     return term.words if type(term) is Bits else bits.pack(visible_at, columns)

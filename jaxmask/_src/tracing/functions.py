@@ -1,8 +1,8 @@
 """Turns a user's function into a `Program` that is safe to compile, or says why it cannot be."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -11,7 +11,16 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxmask._src.tracing.lookups import Lookups
-from jaxmask._src.tracing.program import Atom, Program, Step, Variable, from_jaxpr
+from jaxmask._src.tracing.program import (
+    Atom,
+    Program,
+    Step,
+    Variable,
+    from_jaxpr,
+    holds_code,
+    traced,
+    with_constants,
+)
 
 
 def trace(
@@ -19,6 +28,8 @@ def trace(
     function: Any,
     dtypes: dict[str, Any],
     context: Callable[..., contextlib.AbstractContextManager[Any]] | None = None,
+    *,
+    has_derivatives: bool = True,
 ) -> tuple[Program, tuple[Array, ...], Lookups]:
     """Traces a user's function of the named scalars, which must return one scalar.
 
@@ -53,11 +64,28 @@ def trace(
         raise TypeError(f"{signature} must give one value for scalar arguments, got {result}.")
     program, captured = from_jaxpr(closed)
     lookups = Lookups.of(program, tuple(dtypes))
+    if not has_derivatives and any(holds_code(step.params) for step in program.steps):
+        program, more = traced(functools.partial(program, run=_inlined), program.inputs)
+        captured += more
     if _holds_extremes(program):
         inputs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.inputs)
         program, more = from_jaxpr(_without_negated_extremes(program, *inputs))
         captured += more
     return program, captured, lookups
+
+
+def _inlined(step: Step, *args: Any) -> Sequence[Array]:
+    """Without calls and branches, a program can be pickled. Over pairs, all branches run anyway."""
+
+    def replay(code: Any, *args: Any) -> list[Array]:
+        program, constants = from_jaxpr(with_constants(code))
+        return program(*args, *constants, run=_inlined)
+
+    params = dict(step.params)
+    if step.primitive.name == "cond":
+        results = (replay(branch, *args[1:]) for branch in params["branches"])
+        return [lax.select_n(args[0], *cases) for cases in zip(*results, strict=True)]
+    return replay(params["call_jaxpr"], *args) if "call_jaxpr" in params else step.run(*args)
 
 
 def _takes_extremes(step: Step) -> bool:
@@ -68,15 +96,10 @@ def _takes_extremes(step: Step) -> bool:
 def _holds_extremes(part: Any) -> bool:
     """For a program, or for a step's parameter, as which branches and loops hold their code."""
     if hasattr(part, "eqns"):
-        part = from_jaxpr(_closed(part))[0]
+        part = from_jaxpr(with_constants(part))[0]
     if isinstance(part, Program):
         return any(_takes_extremes(step) or _holds_extremes(step.params) for step in part.steps)
     return type(part) is tuple and any(map(_holds_extremes, part))
-
-
-def _closed(jaxpr: Any) -> Any:
-    """Older JAX has two kinds of jaxpr, with and without constants."""
-    return jaxpr if hasattr(jaxpr, "consts") else SimpleNamespace(jaxpr=jaxpr, consts=())
 
 
 def _without_negated_extremes(program: Program, *inputs: Any, captured: Sequence[Any] = ()) -> Any:
@@ -109,7 +132,7 @@ def _guarded_parameter(part: Any) -> Any:
         return part
     if isinstance(part, tuple):
         return tuple(map(_guarded_parameter, part))
-    program, captured = from_jaxpr(closed := _closed(part))
+    program, captured = from_jaxpr(closed := with_constants(part))
     inputs = (x.aval for x in closed.jaxpr.invars)
     guarded = _without_negated_extremes(program, *inputs, captured=captured)
     return guarded if closed is part else guarded.jaxpr

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jaxmask._src.core.symbolic import at_most, exceeds
 from jaxmask._src.tracing.program import Atom, Program, Step, Variable
 
 # What a function's last two arguments count, where padding takes no position.
@@ -36,13 +37,17 @@ class Lookups(NamedTuple):
     def length(self, argument: str) -> int | None:
         return dict(self.shortest).get(argument)
 
-    def require_within(self, function: str, values: Mapping[str, range]) -> None:
-        """JAX would read the nearest entry for an index past the end, and wrap a negative one."""
+    def require_within(self, function: str, values: Mapping[str, tuple[int, int]]) -> None:
+        """JAX would read the nearest entry for an index past the end, and wrap a negative one.
+
+        `values` has the first value of each argument, and the one after its last.
+        """
         for argument, length in self.shortest:
-            if (taken := values.get(argument)) and (taken[0] < 0 or taken[-1] >= length):
+            first, stop = values.get(argument, (0, 0))
+            if first != stop and (exceeds(0, first) or exceeds(stop, length)):
                 raise ValueError(
                     f"{function} indexes an axis of {length} entries by {argument}, which runs "
-                    f"from {taken[0]} to {taken[-1]}: expected an entry for each. If those beyond "
+                    f"from {first} to {stop - 1}: expected an entry for each. If those beyond "
                     f"do not matter, index by jnp.clip({argument}, 0, {length - 1})."
                 )
 
@@ -62,7 +67,7 @@ def _alone(
             pickers = own[1:]
         else:  # A comparison with a whole array, or a loop that is handed one, may pick too.
             fixed = (x for x, entries in zip(step.inputs, own, strict=True) if not any(entries))
-            pickers = own if any(_size(x) > 1 for x in fixed) else []
+            pickers = own if any(not at_most(_size(x), 1) for x in fixed) else []
         found.update(*(entry for entries in pickers for entry in entries if len(entry) == 1))
         mixed: _Origins = {frozenset()}
         for entries in own:
@@ -93,6 +98,8 @@ def _shortest(steps: Sequence[Step], arguments: dict[Atom, str]) -> tuple[tuple[
                 plain[step.outputs[0]] = plain[x]
             case "dynamic_slice", (array, *starts):
                 for x, length in zip(starts, _shape(array), strict=True):
-                    if x in plain and length > 1:  # One entry serves all, as in broadcasting.
+                    if x in plain and exceeds(
+                        length, 1
+                    ):  # One entry serves all, as in broadcasting.
                         shortest[plain[x]] = min(length, shortest.get(plain[x], length))
     return tuple(sorted(shortest.items()))

@@ -7,15 +7,21 @@ gradients reach them, and a kernel can be handed the part that it has to compute
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import float0
 from jax.extend import core
 from jaxtyping import Array
 
-from jaxmask._src.core.arrays import map_leading
-from jaxmask._src.core.mesh import varying
+from jaxmask._src.core.arrays import is_traced, map_leading
+from jaxmask._src.core.mesh import no_mesh, varying
+
+# Two functions with their own derivatives are taken for equal if those are, up to this order.
+_ORDERS_COMPARED = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Literal:
     value: Any = field(compare=False)
     dtype: Any
     key: Hashable
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """JAX's own scalars do not survive a pickle."""
+        return Literal, (np.asarray(self.value, self.dtype), self.dtype, self.key)
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Step(NamedTuple):
         return results if self.primitive.multiple_results else [results]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     inputs: tuple[Variable, ...]
     steps: tuple[Step, ...]
@@ -64,6 +74,26 @@ class Program:
         for step in self.steps:
             values.update(zip(step.outputs, run(step, *map(read, step.inputs)), strict=True))
         return [jnp.asarray(read(atom)) for atom in self.outputs]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> Hashable:
+        return _identity(self, _ORDERS_COMPARED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        for step in self.steps:
+            if holds_code(step.params):
+                raise TypeError(
+                    f"A function that holds `{step.primitive.name}` cannot be pickled: expected "
+                    "plain jnp code, calls and branches. Store mask.pack(T, S) in its place."
+                )
+        steps = [(step.primitive.name, *step[1:]) for step in self.steps]
+        return _unpickled, (self.inputs, steps, self.outputs)
 
     def __deepcopy__(self, memo: Any) -> "Program":
         return self  # It is immutable, and JAX would not know a copy of a primitive.
@@ -101,7 +131,9 @@ def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
     def convert(atom: Any) -> Any:
         aval = atom.aval
         if isinstance(atom, core.Literal):
-            return Literal(atom.val, aval.dtype, (aval, np.asarray(atom.val).tobytes()))
+            return Literal(
+                atom.val, aval.dtype, (aval.shape, aval.weak_type, np.asarray(atom.val).tobytes())
+            )
         return variables.setdefault(atom, Variable(len(variables), aval.shape, aval.dtype))
 
     def all_of(atoms: Any) -> tuple[Any, ...]:
@@ -118,6 +150,66 @@ def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
         steps.append(Step(eqn.primitive, params, all_of(eqn.invars), all_of(eqn.outvars)))
     program = Program(inputs, tuple(steps), all_of(closed.jaxpr.outvars))
     return program, tuple(jnp.asarray(array) for array in captured.values())
+
+
+def with_constants(jaxpr: Any) -> Any:
+    """Older JAX has two kinds of jaxpr, with and without constants."""
+    return jaxpr if hasattr(jaxpr, "consts") else SimpleNamespace(jaxpr=jaxpr, consts=())
+
+
+def traced(function: Callable[..., Any], inputs: Sequence[Atom]) -> tuple[Program, Any]:
+    shapes = (x.shape if isinstance(x, Variable) else np.shape(x.value) for x in inputs)
+    types = map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in inputs))
+    with jax.disable_jit(), no_mesh():
+        return from_jaxpr(jax.make_jaxpr(function)(*types))
+
+
+def holds_code(part: Any) -> bool:
+    return hasattr(part, "eqns") or (type(part) is tuple and any(map(holds_code, part)))
+
+
+def _identity(program: Program, orders: int) -> Hashable:
+    """JAX compares the code in a branch, and a custom derivative, by identity."""
+
+    def of_traced(program: Program, constants: Sequence[Any], orders: int) -> Hashable:
+        own = (object() if is_traced(x) else np.asarray(x).tobytes() for x in constants)
+        return _identity(program, orders), *own
+
+    def of_parameter(part: Any) -> Hashable:
+        if hasattr(part, "eqns"):
+            return of_traced(*from_jaxpr(with_constants(part)), orders)
+        return tuple(map(of_parameter, part)) if holds_code(part) else part
+
+    def of_step(step: Step) -> Hashable:
+        if step.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+            return step._replace(params=of_parameter(step.params))  # pyright: ignore[reportArgumentType]
+
+        def pulled_back(*args: Array) -> Any:
+            results, pull_back = jax.vjp(step.run, *args[: len(step.inputs)])
+            given = zip(results, args[len(step.inputs) :], strict=True)
+            gradients = pull_back(
+                [d if _is_float(x) else np.zeros(x.shape, float0) for x, d in given]
+            )
+            return [d for d in gradients if _is_float(d)]
+
+        try:
+            derivative = orders and traced(pulled_back, (*step.inputs, *step.outputs))
+        except Exception:  # A user's rule may refuse in any way, and nothing may ever ask for it.
+            return step
+        value = of_parameter(dict(step.params)["call_jaxpr"])
+        return step.primitive, *step[2:], value, derivative and of_traced(*derivative, orders - 1)
+
+    return program.inputs, tuple(map(of_step, program.steps)), program.outputs
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _unpickled(inputs: Any, steps: Any, outputs: Any) -> Program:
+    found = (x for module in (core.primitives, jax.lax) for x in vars(module).values())
+    named = {x.name: x for x in found if isinstance(x, core.Primitive)}
+    return Program(inputs, tuple(Step(named[name], *rest) for name, *rest in steps), outputs)
 
 
 def elementwise(function: Callable[..., Any], *arrays: Array) -> Any:

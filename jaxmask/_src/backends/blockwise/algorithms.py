@@ -15,7 +15,8 @@ from jaxmask._src.backends.blockwise.tiles import Lazy, Tile, Tiled, Tiling, add
 from jaxmask._src.backends.padding import without_padding, without_padding_tokens
 from jaxmask._src.backends.protocol import ArrayGradients, Inputs, Normaliser, with_sink
 from jaxmask._src.backends.stored import FEW_QUERIES
-from jaxmask._src.core.arrays import accumulator_dtype, by_group
+from jaxmask._src.core.arrays import accumulator_dtype, by_group, cut_axis
+from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask._src.scores.scoring import Scoring
 
@@ -24,7 +25,9 @@ def forward(platform: str, inputs: Inputs) -> protocol.Attended:
     query, key, value, visibility, scoring = inputs
     tiling = Tiling.of(platform, key, visibility)
     # Padding in queries and keys only reaches scores here, and the mask replaces those.
-    if visibility.is_of_cache or visibility.q_len <= FEW_QUERIES:  # Few tiles are read twice.
+    if visibility.is_of_cache or at_most(
+        visibility.q_len, FEW_QUERIES
+    ):  # Few tiles are read twice.
         columns = tiling.lazy_columns(key), tiling.lazy_columns(value)
     else:
         columns = tiling.columns(key), tiling.columns(without_padding(value, visibility.by_key))
@@ -133,8 +136,12 @@ def backward(platform: str, inputs: Inputs, saved: protocol.BackwardArgs) -> pro
         (dq * scoring.scale(4)).astype(saved.dq_dtype(query)),
         tiles.join(dk * scoring.scale(5), columns, visibility.kv_len).astype(key.dtype),
         tiles.join(dv, columns, visibility.kv_len).astype(value.dtype),
-        jax.tree.map(lambda x, like: x[*map(slice, like.shape)], totals, saved.wanted),
+        jax.tree.map(_cut_like, totals, saved.wanted),
     )
+
+
+def _cut_like(x: Array, like: Array) -> Array:
+    return functools.reduce(lambda x, n: cut_axis(x, n, like.shape[n]), range(1, x.ndim), x)
 
 
 def _backward(
@@ -190,7 +197,7 @@ def _scores_and_pull_back(
     arrays = score_mod.arrays if score_mod else ()
     # Widened like their totals, which under `vmap` also tell apart sequences that share an array.
     wanted = {
-        n: jnp.broadcast_to(arrays[n].astype(x.dtype), (len(x), *arrays[n].shape[1:]))
+        n: jnp.broadcast_to(arrays[n].astype(x.dtype), (x.shape[0], *arrays[n].shape[1:]))
         for n, x in enumerate(totals)
         if x is not None
     }
@@ -220,7 +227,7 @@ def score(platform: str, fill: float, inputs: Inputs) -> protocol.Scores:
     tiled = tiling.rows(query), tiling.columns(key)
     run = functools.partial(_score, fill)
     _, scores = tiles.by_sequence(run, tiling.block_list, scoring, (), *tiled)
-    return scores[:, :, : visibility.q_len, : visibility.kv_len]
+    return cut_axis(cut_axis(scores, 2, visibility.q_len), 3, visibility.kv_len)
 
 
 def _score(fill: float, block_list: BlockList, scoring: Scoring, _: Any, q: Tiled, k: Tiled) -> Any:
@@ -239,7 +246,7 @@ def _score(fill: float, block_list: BlockList, scoring: Scoring, _: Any, q: Tile
 
 
 def by_head(stacked: Array, rows: int) -> Float[Array, "batch heads rows n"]:
-    return stacked.reshape(len(stacked), -1, rows, stacked.shape[-1])
+    return stacked.reshape(stacked.shape[0], -1, rows, stacked.shape[-1])
 
 
 def _pairwise(per_row: Array, per_column: Array, rows: int) -> Float[Array, "b heads rows columns"]:

@@ -9,11 +9,12 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.blockwise.algorithms import by_head, mix, scaled_products
 from jaxmask._src.backends.blockwise.tile_sum import Kind, TileSum
-from jaxmask._src.backends.blockwise.tiles import Tile, Tiling, join
+from jaxmask._src.backends.blockwise.tiles import Tile, Tiling, blockwise_tile, join
 from jaxmask._src.backends.padding import without_padding_tokens
 from jaxmask._src.backends.protocol import Inputs, Normaliser, Output, PerQuery
 from jaxmask._src.core.arrays import accumulator_dtype, default_promotion
 from jaxmask._src.core.mesh import unvarying
+from jaxmask._src.core.modes import sealed
 from jaxmask._src.scores.scoring import Scoring
 
 # Computed again, a huge score may round to far above its row's max.
@@ -26,7 +27,9 @@ def attend(platform: str, inputs: Inputs, known: Normaliser) -> tuple[Output, Pe
     *operands, visibility, scoring = inputs
     wide, dtype = accumulator_dtype(inputs.query.dtype), inputs.query.dtype
     query, key, value = without_padding_tokens(*(x.astype(wide) for x in operands), visibility)
-    tiling = Tiling.of(platform, key, unvarying(visibility))
+    shape = blockwise_tile(platform, visibility)
+    block_list = sealed(lambda x: x.block_list(shape))(unvarying(visibility))
+    tiling = Tiling(block_list, shape, key.shape[2], wide)
     row_max, log_sum = lax.stop_gradient(known)
     is_empty = log_sum == -jnp.inf
     row_max, log_sum = (jnp.where(is_empty, 0, x) for x in (row_max, log_sum))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxmask._src.backends.blockwise.algorithms import backward, forward, score
 from jaxmask._src.backends.blockwise.tiles import blockwise_tile
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes
+from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
 
@@ -18,7 +19,7 @@ class Blockwise(Backend):
     name, reads_stored = "blockwise", True
 
     def is_small(self, platform: str, q_len: int, kv_len: int) -> bool:
-        return platform == "cpu" and max(q_len, kv_len) <= MOST_SMALL_TOKENS
+        return platform == "cpu" and all(at_most(n, MOST_SMALL_TOKENS) for n in (q_len, kv_len))
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         return blockwise_tile(platform, inputs.visibility)

@@ -18,6 +18,7 @@ from jaxmask._src.backends.blockwise.tiles import Tile, add_at, by_sequence, tak
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.derivatives import linear, moved, push, varied
 from jaxmask._src.core.mesh import unvarying, varying
+from jaxmask._src.core.opaque import opaque
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask._src.scores.scoring import Scoring
 
@@ -50,7 +51,7 @@ class TileSum(NamedTuple):
 
     def __call__(self, fixed: tuple[BlockList, Scoring], arrays: list[Array]) -> list[Array]:
         """Only `arrays` get derivatives."""
-        total = jax.custom_jvp(lambda *args: self._loop(*args))
+        total = jax.custom_jvp(lambda *args: opaque(self._loop, *args))
         total.defjvp(self._jvp, symbolic_zeros=True)
         return total(*varying((fixed, arrays)))
 

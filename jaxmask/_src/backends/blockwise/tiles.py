@@ -15,8 +15,9 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core import arrays
-from jaxmask._src.core.arrays import pad_axis, round_up, shared_index, tile_count
+from jaxmask._src.core.arrays import cut_axis, pad_axis, round_up, shared_index, tile_count
 from jaxmask._src.core.pytree import pytree, static
+from jaxmask._src.core.symbolic import is_symbolic, least
 from jaxmask._src.planning.block_list import BlockList, Cursor, TileShape, column_tile, must_check
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
@@ -81,7 +82,7 @@ class Tiling(NamedTuple):
 def join(x: Tiled, tile: int, tokens: int) -> Float[Array, "batch tokens heads dim"]:
     batch, tiles, _, _, dim = x.shape
     x = x.reshape(batch, tiles, -1, tile, dim).swapaxes(2, 3)
-    return x.reshape(batch, tiles * tile, -1, dim)[:, :tokens]
+    return cut_axis(x.reshape(batch, tiles * tile, -1, dim), 1, tokens)
 
 
 def take(x: Tiled | Lazy, index: Array) -> Float[Array, "batch kv_heads rows dim"]:
@@ -112,7 +113,7 @@ class Tile(NamedTuple):
         return tuple(map(jnp.int32, shared_index(x, (0, 0, *first))))
 
     def of_pairs(self, x: Array) -> Array:
-        size = *x.shape[:2], *map(min, x.shape[2:], self.shape[:2])
+        size = *x.shape[:2], *map(least, x.shape[2:], self.shape[:2])
         return lax.dynamic_slice(x, self.corner(x), size, allow_negative_indices=False)
 
     def indices(self) -> tuple[Int32[Array, "rows"], Int32[Array, "columns"]]:
@@ -152,7 +153,7 @@ def by_sequence(
 
     `run` gives the `totals` with its own share added, and results that lead with the batch.
     """
-    if all(len(x) == 1 for x in jax.tree.leaves(block_list)):
+    if all(x.shape[0] == 1 for x in jax.tree.leaves(block_list)):
         return run(block_list, scoring, totals, *tiled)
 
     def one(totals: Any, sequence: Array) -> tuple[Any, Any]:
@@ -165,7 +166,7 @@ def by_sequence(
         )
         return totals, jax.tree.map(lambda x: x[0], results)
 
-    return lax.scan(one, totals, jnp.arange(len(tiled[0]), dtype=jnp.int32))
+    return lax.scan(one, totals, jnp.arange(tiled[0].shape[0], dtype=jnp.int32))
 
 
 def blockwise_tile(platform: str, visibility: Visibility) -> TileShape:
@@ -174,6 +175,8 @@ def blockwise_tile(platform: str, visibility: Visibility) -> TileShape:
     most = 256 if platform == "cpu" else 1024
 
     def even_share(length: int) -> int:
+        if is_symbolic(length):
+            return most
         return tile_count(length, tile_count(length, most) or 1) or 1
 
     rows, columns = even_share(visibility.q_len), even_share(visibility.kv_len)

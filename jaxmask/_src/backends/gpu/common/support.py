@@ -17,6 +17,8 @@ def is_only_lowered(request: Request) -> bool:
 
 
 def why_not(request: Request) -> str | None:
+    if request.is_symbolic:
+        return "the kernels need sizes that are numbers, got symbolic ones"
     if (dim := max(request.dim, request.value_dim)) > WIDEST_HEAD:
         return f"the kernels need head dims of at most {WIDEST_HEAD}, got {dim}"
     if jax.__version_info__ < _OLDEST_JAX:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.core.arrays import round_up
+from jaxmask._src.core.symbolic import least
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.terms.terms import Span, band, is_regular, real_rows
@@ -23,7 +24,7 @@ class Kind(NamedTuple):
         """For a call with `group` query heads to a key head, and perhaps `plain` scores."""
         term, group = visibility.by_query, group if visibility.is_same_for_all_heads else 1
         low, high = term.band if isinstance(term, Span) else (0, 0)
-        is_long = min(high - low + 1, visibility.kv_len) >= LONG
+        is_long = min(high - low + 1, least(visibility.kv_len, LONG)) >= LONG
         return cls(group, is_long, plain and is_regular(term))
 
 
