@@ -34,6 +34,8 @@ class Setting(NamedTuple):
     filled: int  # Halfway through the timed steps.
     window: int | None = None
     ring: bool = False
+    page_size: int | None = None
+    documents: bool = False  # Whether the mask has ids too, all of one document.
 
 
 class Sizes(NamedTuple):
@@ -58,17 +60,20 @@ _GPU_SETTINGS = (
     *(Setting(131072, filled) for filled in (1024, 16384, 65536, 120000)),
     Setting(131072, 120000, window=1024),
     Setting(1024, 120000, window=1024, ring=True),
+    *(Setting(capacity, 4096, page_size=64) for capacity in (8192, 131072)),
+    *(Setting(capacity, 4096, documents=True) for capacity in (8192, 131072)),
 )
 _CPU_SETTINGS = (
-    Setting(1024, 512),
-    Setting(16384, 512),
+    *(Setting(capacity, 2048) for capacity in (4096, 40960)),
+    *(Setting(capacity, 2048, page_size=64) for capacity in (4096, 40960)),
+    *(Setting(capacity, 2048, documents=True) for capacity in (4096, 40960)),
     Setting(16384, 15000),
     Setting(16384, 15000, window=128),
     Setting(128, 15000, window=128, ring=True),
 )
 SIZES = {
     "gpu": Sizes(8, 32, 8, 128, "bfloat16", 100, _GPU_SETTINGS),
-    "cpu": Sizes(2, 4, 2, 32, "float32", 8, _CPU_SETTINGS),
+    "cpu": Sizes(4, 8, 4, 64, "float32", 32, _CPU_SETTINGS),
 }
 
 
@@ -98,9 +103,13 @@ def prepare(sizes: Sizes, setting: Setting) -> list[Callable[[], Row]]:
     total = setting.filled + (_CALLS - 1) * sizes.steps // 2
     last_step = _visible_part(sizes, setting, total)
 
-    def decode(cache: jm.KVCache, arrivals: Arrivals) -> tuple[jm.KVCache, Array]:
-        def step(cache: jm.KVCache, token: tuple[Array, ...]) -> tuple[jm.KVCache, Array]:
-            out, cache = cache.attend(*token, mask)
+    def decode(cache: jm.Cache, arrivals: Arrivals) -> tuple[jm.Cache, Array]:
+        ids = cache.indices * (cache.lengths[:, None] < 0)  # Zeros that the compiler cannot see.
+
+        def step(cache: jm.Cache, token: tuple[Array, ...]) -> tuple[jm.Cache, Array]:
+            out, cache = cache.attend(
+                *token, mask & jm.segments(ids) if setting.documents else mask
+            )
             return cache, out
 
         return jax.lax.scan(step, cache, arrivals)
@@ -140,7 +149,7 @@ def _visible_part(sizes: Sizes, setting: Setting, length: int) -> Case:
 
 def _draw(
     sizes: Sizes, setting: Setting, total: int, seed: Array
-) -> tuple[jm.KVCache, list[Arrivals], tuple[oracle.Sample, ...]]:
+) -> tuple[jm.Cache, list[Arrivals], tuple[oracle.Sample, ...]]:
     """The cache before the first step, each call's tokens, and the last step's right output."""
     steps, last_step = _CALLS * sizes.steps, _visible_part(sizes, setting, total)
     shapes = [(steps, sizes.heads), (total, sizes.kv_heads), (total, sizes.kv_heads)]
@@ -148,9 +157,13 @@ def _draw(
         jax.random.normal(seed, (sizes.batch, *shape, sizes.dim)).astype(sizes.dtype)
         for seed, shape in zip(jax.random.split(seed, 3), shapes, strict=True)
     )
-    cache = jm.KVCache.empty(
-        sizes.batch, setting.capacity, sizes.kv_heads, sizes.dim, sizes.dtype, ring=setting.ring
-    ).append(key[:, :-steps], value[:, :-steps])
+    shape = sizes.batch, setting.capacity, sizes.kv_heads, sizes.dim, sizes.dtype
+    if (size := setting.page_size) is None:
+        cache = jm.KVCache.empty(*shape, ring=setting.ring)
+    else:
+        pages = sizes.batch * -(-setting.capacity // size)
+        cache = jm.PagedKVCache.empty(*shape, pages=pages, page_size=size)
+    cache = cache.append(key[:, :-steps], value[:, :-steps])
     by_step = (jnp.moveaxis(x[:, -steps:, None], 1, 0) for x in (query, key, value))
     calls = list(zip(*(jnp.split(x, _CALLS) for x in by_step), strict=True))
     last, seen = query[:, -1:], slice(-last_step.tokens, None)
@@ -160,6 +173,7 @@ def _draw(
 def _line(row: Row) -> str:
     setting, result = row.setting, row.result
     mask = f"window {setting.window:,}" if setting.window else "causal"
+    mask += ", documents" * setting.documents + ", pages" * bool(setting.page_size)
     left = f"{setting.capacity:>9,}{setting.filled:>9,}  {mask + ', ring' * setting.ring:<20}"
     if result.status != "ok":
         return f"{left}{result.status}: {result.reason}"

@@ -1,6 +1,7 @@
 """Flax Linen modules on jaxmask's attention."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         """Flax's arguments, and the last five of `jaxmask.nnx.MultiHeadAttention`'s."""
         if inputs_kv is not None and (inputs_k is not None or inputs_v is not None):
             raise ValueError("inputs_kv must be None if inputs_k or inputs_v is given.")
+        _warn_as_flax_does(inputs_kv, inputs_v)
         inputs_k = inputs_k if inputs_kv is None else inputs_kv
         sources, has_memory = layer.sources(inputs_q, inputs_k, inputs_v), inputs_k is not None
         recalls = layer.recalls(self.keeps_memory, self.decode, has_memory, memory_valid)
@@ -118,8 +120,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )
         if cache is not None and len(operands) > 1:
             self.put_variable("cache", "cache", cache)
-        if sow_weights:
-            self.sow("intermediates", "attention_weights", weights)
+        out = out.astype(layer.softmax_dtype(out.dtype, self.force_fp32_for_softmax))
+        if weights is not None:
+            self.sow("intermediates", "attention_weights", weights.astype(out.dtype))
         return self._dense(
             features=self.out_features or inputs_q.shape[-1],
             axis=(-2, -1),
@@ -189,6 +192,16 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
 class MultiHeadAttention(MultiHeadDotProductAttention):
     """The same module under Linen's other name, from which it names parameters in a parent."""
+
+
+def _warn_as_flax_does(inputs_kv: Array | None, inputs_v: Array | None) -> None:
+    if inputs_kv is not None:
+        text = "inputs_kv is deprecated in Flax. Pass inputs_k, which inputs_v defaults to."
+    elif inputs_v is not None and inputs_v.shape[-1] == inputs_v.shape[-2]:
+        text = f"inputs_v has shape {inputs_v.shape}, as a mask might. A mask goes in mask=."
+    else:
+        return
+    warnings.warn(text, DeprecationWarning, stacklevel=2)
 
 
 def _inside(attribute: Any) -> Any:

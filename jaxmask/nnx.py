@@ -165,8 +165,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self.cache.set_value(cache)
         elif cache is not None:
             self.cache = nnx.Cache(cache)
-        if sow_weights:
-            self.sow(nnx.Intermediate, "attention_weights", weights)
+        if weights is not None:
+            self.sow(nnx.Intermediate, "attention_weights", weights.astype(out.dtype))
         return self.out(out, out_sharding=out_sharding)
 
     def init_cache(

@@ -22,7 +22,8 @@ def main() -> None:
 
     for path in args.notebooks:
         start, notebook = time.perf_counter(), nbformat.read(path, as_version=4)
-        NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True).execute()
+        client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
+        client.execute(cwd=path.parent)  # As Jupyter does.
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
         if warnings := [output.text for output in outputs if output.get("name") == "stderr"]:
             sys.exit(f"{path.name} wrote to stderr:\n{''.join(warnings)}")

@@ -59,3 +59,21 @@ def test_broadcast_arrays_and_biases_are_not_expanded(name, half):
 def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(name, half, make_mask):
     small, large = (temporary_bytes(make_mask, n, name, half) for n in (100_000, 1_000_000))
     assert 0 < large <= 11 * small
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["jvp", "grad_of_grad"])
+def test_other_derivatives_are_linear_too(name, half, mode):
+    def loss(*operands):
+        return (jm.attention(*operands, jm.sliding_window(256), implementation=name) ** 2).sum()
+
+    def penalty(*operands):
+        return (jax.grad(loss)(*operands) ** 2).sum()
+
+    run = {"jvp": lambda *x: jax.jvp(loss, x, x), "grad_of_grad": jax.grad(penalty, (0, 1, 2))}
+
+    def temporaries(tokens):
+        x = jax.ShapeDtypeStruct((1, tokens, 1, 64), jnp.bfloat16 if half else jnp.float32)
+        return quick_jit(run[mode]).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert 0 < temporaries(100_000) <= 11 * temporaries(10_000)

@@ -136,6 +136,7 @@ def test_a_module_as_the_hook_keeps_its_parameters():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:inputs_kv")
 def test_inputs_kv_and_dropout_rng():
     ours = Linen(dropout_rate=0.5)
     assert_close(ours(X, inputs_kv=KEYS, deterministic=True), Linen(flax=True)(X, KEYS))

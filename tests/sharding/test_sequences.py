@@ -1,5 +1,8 @@
 """With the tokens sharded, keys travel around a ring, and results are those of one device."""
 
+import functools
+
+import chex
 import jax
 import numpy as np
 import pytest
@@ -188,3 +191,27 @@ def test_dims_that_the_compiler_splits_over_part_of_an_axis():
     for spec in (TOKENS, (None, None, "tokens")):
         got = quick_jit(run)(placed(mesh, x, spec, ()), features, put(mesh, real, *TOKENS))
         judge.assert_accurate(jax.device_get(got), rules.padding(real, q_valid=real), x)
+
+
+@slow
+@kinds_in_turn(["own_shard_map"], [[False], [False], [True]])
+def test_other_derivatives(kind, own_shard_map):
+    x, mesh = inputs(), make_mesh(kind, data=2, tokens=2, model=2)
+
+    def derivatives(attend, *operands):
+        def penalty(*operands):
+            return (
+                jax.grad(lambda q: (attend(q, *operands[1:]) ** 2).sum())(operands[0]) ** 2
+            ).sum()
+
+        return jax.jvp(attend, operands, operands)[1], jax.grad(penalty, (0, 1, 2))(*operands)
+
+    attend = functools.partial(jm.attention, mask=DOCUMENTS.mask())
+    run, spec = quick_jit(derivatives, static_argnums=0), ("data", "tokens", "model")
+    expected = run(attend, *x[:3])
+    if own_shard_map:
+        spec = "data", None, "model"
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=P(*spec), out_specs=P(*spec))
+    with jax.set_mesh(mesh):
+        got = run(attend, *placed(mesh, x, spec)[:3])
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), rtol=1e-3, atol=1e-3)

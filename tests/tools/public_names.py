@@ -17,11 +17,9 @@ def current():
         name if parameters is None else f"{name}({', '.join(parameters)})"
         for name, parameters, *_ in entries()
     ]
-    fields = [
-        f"{cls.__name__}.{field.name}"
-        for cls in (jm.Explanation, jm.KVCache)
-        for field in dataclasses.fields(cls)
-    ]
+    fields = [f"Explanation.{field.name}" for field in dataclasses.fields(jm.Explanation)]
+    stored = "key", "value", "indices", "lengths", "appended", "overflowed", "capacity", "ring"
+    fields += [f"KVCache.{x.name}" for x in dataclasses.fields(jm.KVCache) if x.name in stored]
     return sorted(calls + fields)
 
 

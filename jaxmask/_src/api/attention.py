@@ -22,7 +22,7 @@ from jaxmask._src.scores.options import switch
 
 
 @overload
-def attention(
+def attention(  # pyright: ignore[reportOverlappingOverload]
     query: Any,
     key: Any,
     value: Any,

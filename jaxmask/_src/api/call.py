@@ -116,9 +116,8 @@ class Call:
         own = passes = self.choice.passes(reproducible)
         if not isinstance(own, Functions):
             shared = distribute(own, query, key)
-            own = Functions(
-                *(functools.partial(f, shared) for f in (autodiff.attend, autodiff.score))
-            )
+            attend = functools.partial(autodiff.attend, shared)
+            own = Functions(attend, functools.partial(autodiff.score, shared))
         if not isinstance(key, Stored):
             return own
         copied = functools.partial(stored.as_arrays, is_dense=self.choice.runs.is_dense)

@@ -88,7 +88,7 @@ def dot_product_attention(
     if bias is not None and jnp.issubdtype(arguments.as_array("bias", bias).dtype, jnp.integer):
         bias = jnp.asarray(bias, jnp.float32)
 
-    results = attention(
+    results: Any = attention(
         q,
         k,
         v,

@@ -110,11 +110,11 @@ class PositionedCall(NamedTuple):
 
     @checked_by_results
     def weights(self, query: Array) -> Array:
-        """The weights before dropout, as Flax sows them."""
+        """The float32 weights before dropout, which are what Flax sows."""
         left_out = "dropout_rate", "dropout_rng", "reproducible"
         options = {name: x for name, x in self.options.items() if name not in left_out}
         weights = attention_weights(query, self.key, self.mask, **options)
-        return self._nan_if_failed(weights.astype(query.dtype))
+        return self._nan_if_failed(weights)
 
     def _nan_if_failed(self, results: Any) -> Any:
         if isinstance(failed := self.failed, bool):

@@ -158,7 +158,9 @@ def _backward(
         saved = saved._replace(true_sums=sums)
     *d_operands, d_arrays = varying(passes.backward(inputs, saved), out)
     gradients = zip([*d_operands, *d_arrays, *d_sinks], _learned(inputs), is_moved, strict=True)
-    return [is_wanted and d.astype(x.dtype) for d, x, is_wanted in gradients]
+    return [
+        d.astype(x.dtype) if is_wanted and d is not None else None for d, x, is_wanted in gradients
+    ]
 
 
 def score(passes: Passes, fill: float, inputs: Inputs) -> Scores:

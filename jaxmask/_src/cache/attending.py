@@ -64,7 +64,7 @@ def step(
     return call.within(ancestors), replace(after, draft=tree.draft)
 
 
-def specs_after_step(cache: AnyCache | None, parents: Any) -> Any:
+def specs_after_step(cache: Fields | None, parents: Any) -> Any:
     return specs_of(cache and replace(cache, draft=None if parents is None else cache.lengths))
 
 

@@ -18,6 +18,7 @@ from jaxmask._src.cache.editing import edited
 from jaxmask._src.cache.fields import Fields
 from jaxmask._src.cache.storage import ready_for, settled, write
 from jaxmask._src.core.mesh import with_auto_axes
+from jaxmask._src.core.modes import with_own_transfers
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.scores.options import hoisted
@@ -35,6 +36,7 @@ class Cache(Fields):
     its results are NaN until it is reset or replaced.
     """
 
+    @with_own_transfers
     def attend(
         self,
         query: Float[Array, "*batch T heads dim"],
@@ -81,6 +83,7 @@ class Cache(Fields):
             like=lambda: (spec_of_result(query, key), specs_after_step(cache, parents)),
         )
 
+    @with_own_transfers
     def append(
         self,
         key: Float[Array, "*batch T kv_heads dim"],
@@ -92,6 +95,7 @@ class Cache(Fields):
         given, specs = (cache, key, value, valid), lambda: specs_after_step(cache, None)
         return with_auto_axes(lambda *args: write(*args)[1], *given, like=specs)
 
+    @with_own_transfers
     def read(
         self,
         query: Float[Array, "*batch T heads dim"],
@@ -112,6 +116,7 @@ class Cache(Fields):
         given = settled(self, dtype_of(query)), query, call
         return with_auto_axes(compute, *given, like=lambda: spec_of_result(query, query))
 
+    @with_own_transfers
     def positions(
         self,
         T: int,

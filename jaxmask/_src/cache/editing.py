@@ -17,11 +17,12 @@ from jaxmask._src.cache.eight_bits import encoded
 from jaxmask._src.cache.fields import EMPTY, LOST, AnyCache, Fields
 from jaxmask._src.core.arrays import broadcasts_to, default_promotion
 from jaxmask._src.core.mesh import explicit_axes, mesh_of, specs_of, with_auto_axes
-from jaxmask._src.core.modes import sealed
+from jaxmask._src.core.modes import sealed, with_own_transfers
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.masks import arguments
 
 
+@with_own_transfers
 def edited(
     edit: Callable[..., AnyCache], cache: AnyCache, *args: Any, like: Callable[..., Any] = specs_of
 ) -> AnyCache:

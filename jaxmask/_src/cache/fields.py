@@ -76,7 +76,7 @@ def rows_of(cache: Fields) -> dict[str, Array]:
     return {name: x for name, x in arrays_of(cache).items() if name not in pool}
 
 
-def map_rows(function: Callable[..., Array], cache: AnyCache, *others: AnyCache) -> AnyCache:
+def map_rows(function: Callable[..., Any], cache: AnyCache, *others: AnyCache) -> AnyCache:
     return replace(cache, **jax.tree.map(function, *map(rows_of, (cache, *others))))
 
 

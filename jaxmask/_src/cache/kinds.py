@@ -15,6 +15,7 @@ from jaxmask._src.cache.pages import free_pages
 from jaxmask._src.cache.storage import SLOT_GROUP
 from jaxmask._src.core.arrays import round_up, tile_count
 from jaxmask._src.core.limits import require_operand, require_room
+from jaxmask._src.core.modes import with_own_transfers
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Batch
 from jaxmask._src.scores.options import switch
@@ -34,6 +35,7 @@ class KVCache(Cache):
     """
 
     @classmethod
+    @with_own_transfers
     def empty(
         cls,
         batch: Batch,
@@ -82,6 +84,7 @@ class PagedKVCache(Cache):
     """
 
     @classmethod
+    @with_own_transfers
     def empty(
         cls,
         batch: Batch,

@@ -40,3 +40,8 @@ def at_once() -> Iterator[None]:
     """Works on what is not traced there and then, even under `jit` or a transfer guard."""
     with jax.core.eval_context(), jax.transfer_guard("allow"):
         yield
+
+
+def with_own_transfers(function: _Function) -> _Function:
+    """For code that makes small arrays outside `jit`, which a transfer guard would refuse."""
+    return cast(_Function, jax.transfer_guard("allow")(function))

@@ -16,7 +16,8 @@ from jax.interpreters import batching, mlir
 
 def opaque(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, which must close over no traced value. It has no derivative."""
-    call, like = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    with jax.disable_jit(False):  # `custom_partitioning` relies on it.
+        call, like = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     return jax.tree.structure(like).unflatten(_opaque.bind(*jax.tree.leaves(args), call=call))
 
 
@@ -26,7 +27,8 @@ def _of_own_references() -> Any:
 
 
 def _evaluate(*leaves: Any, call: Any) -> list[Any]:
-    return jaxpr_as_fun(call)(*leaves)
+    with jax.disable_jit(False):
+        return jaxpr_as_fun(call)(*leaves)
 
 
 def _types(*_: Any, call: Any) -> tuple[Any, Any]:

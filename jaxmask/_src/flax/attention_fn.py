@@ -72,7 +72,7 @@ class AttentionFunction(Attribute):
         *,
         is_causal: bool = False,
         input_positions: Array | None = None,
-        force_fp32_for_softmax: bool = False,  # The softmax is in float32 either way.
+        force_fp32_for_softmax: bool = False,  # It changes only the results' dtype.
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
     ) -> Float[Array, "*batch T heads value_dim"]:
@@ -108,9 +108,10 @@ class AttentionFunction(Attribute):
         if (own := call.options["bias"]) is not None:  # In a step, it has just the step's entries.
             bias = own.bias if bias is None else own.bias + bias
         call = call._replace(options=call.options | {"bias": as_flax_bias(bias)})
+        dtype = layer.softmax_dtype(query.dtype, force_fp32_for_softmax)
         if module is not None:
-            _sow(module, call.weights(query))
-        return call.attend(query)
+            _sow(module, call.weights(query).astype(dtype))
+        return call.attend(query).astype(dtype)
 
     def __repr__(self) -> str:
         options = dict(self.tree)

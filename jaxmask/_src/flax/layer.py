@@ -13,8 +13,9 @@ from jaxmask._src.cache.base import Cache
 from jaxmask._src.cache.drafts import next_positions
 from jaxmask._src.cache.kinds import empty_cache, kind_of
 from jaxmask._src.cache.storage import ready_for
-from jaxmask._src.core.arrays import default_promotion
+from jaxmask._src.core.arrays import accumulator_dtype, default_promotion
 from jaxmask._src.core.mesh import with_auto_axes
+from jaxmask._src.core.modes import with_own_transfers
 from jaxmask._src.flax import closures
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask
@@ -119,6 +120,7 @@ def dropout_options(rate: float, rng: Array | None, broadcast: bool) -> dict[str
     return {"dropout_rate": rate, "dropout_rng": rng, "broadcast_dropout": broadcast}
 
 
+@with_own_transfers
 def attend(
     operands: Sequence[Array],
     mask: Mask,
@@ -183,6 +185,7 @@ def recalls(keeps_memory: bool, decode: bool, has_memory: bool, memory_valid: An
     return keeps_memory and decode
 
 
+@with_own_transfers
 def recall(
     operands: Sequence[Array],
     mask: Mask,
@@ -203,7 +206,7 @@ def recall(
         if cache is None or cache.lengths.shape != tuple(batch) or cache.capacity < tokens:
             kind = {} if cache is None else kind_of(cache)
             cache = empty_cache(tuple(batch), max(tokens, 1), kv_heads, dim, query.dtype, **kind)
-        cache = cache.reset(True).append(*new, given.memory_valid)
+        cache = cache.reset(True).append(new[0], new[1], given.memory_valid)
     if (memory := cache) is None:
         raise ValueError("inputs_k must be given in the first call that keeps a memory, got None.")
 
@@ -228,6 +231,11 @@ def _at_indices(call: PositionedCall, query: Array, memory: Cache) -> Array:
     places, slots = jnp.where(indices < 0, beyond, indices), jnp.arange(beyond, dtype=jnp.int32)
     slots = jnp.put_along_axis(nowhere, places, slots, -1, inplace=False, mode="drop")
     return jnp.take_along_axis(call.weights(query), slots[..., None, None, :], -1, "fill", 0)
+
+
+def softmax_dtype(dtype: Any, force_fp32_for_softmax: bool) -> jnp.dtype:
+    """That of Flax's weights, and so of its attention's output."""
+    return accumulator_dtype(dtype) if force_fp32_for_softmax else jnp.dtype(dtype)
 
 
 def rotated(

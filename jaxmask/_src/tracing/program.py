@@ -149,7 +149,8 @@ def from_jaxpr(closed: Any) -> tuple[Program, tuple[Array, ...]]:
         params = tuple((n, None if n.endswith("sharding") else x) for n, x in eqn.params.items())
         steps.append(Step(eqn.primitive, params, all_of(eqn.invars), all_of(eqn.outvars)))
     program = Program(inputs, tuple(steps), all_of(closed.jaxpr.outvars))
-    return program, tuple(jnp.asarray(array) for array in captured.values())
+    with jax.transfer_guard("allow"):  # As it does for the constants of a `jit`.
+        return program, tuple(jnp.asarray(array) for array in captured.values())
 
 
 def with_constants(jaxpr: Any) -> Any:

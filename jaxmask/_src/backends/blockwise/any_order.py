@@ -24,9 +24,11 @@ _MOST_EXCESS = 20
 @default_promotion()
 def attend(platform: str, inputs: Inputs, known: Normaliser) -> tuple[Output, PerQuery]:
     """`known` has its row maxes as scores. It only keeps the weights in range, and cancels out."""
-    *operands, visibility, scoring = inputs
-    wide, dtype = accumulator_dtype(inputs.query.dtype), inputs.query.dtype
-    query, key, value = without_padding_tokens(*(x.astype(wide) for x in operands), visibility)
+    query, key, value, visibility, scoring = inputs
+    wide, dtype = accumulator_dtype(query.dtype), query.dtype
+    query, key, value = (
+        x.astype(wide) for x in without_padding_tokens(query, key, value, visibility)
+    )
     shape = blockwise_tile(platform, visibility)
     block_list = sealed(lambda x: x.block_list(shape))(unvarying(visibility))
     tiling = Tiling(block_list, shape, key.shape[2], wide)
@@ -35,15 +37,14 @@ def attend(platform: str, inputs: Inputs, known: Normaliser) -> tuple[Output, Pe
     row_max, log_sum = (jnp.where(is_empty, 0, x) for x in (row_max, log_sum))
 
     mod = scoring.map_pairs(tiling.pairs).score_mod
+    operands, tables = (mod.operands, mod.tables) if mod else ((), ())
     learned = (
-        [x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in mod.arrays]
-        if mod
-        else []
+        x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in (*operands, *tables)
     )
     per_query = (tiling.rows(x[..., None]) for x in (row_max, log_sum))
     arrays = [tiling.rows(query), tiling.columns(key), tiling.columns(value), *per_query, *learned]
     kinds = [Kind.ROWS, Kind.COLUMNS, Kind.COLUMNS, Kind.ROWS, Kind.ROWS]
-    kinds += [Kind.PAIRS] * len(mod.operands) + [Kind.WHOLE] * len(mod.tables) if mod else []
+    kinds += [Kind.PAIRS] * len(operands) + [Kind.WHOLE] * len(tables)
     results = (Kind.ROWS, lambda x: x[3].repeat(x[2].shape[-1], -1)), (Kind.ROWS, lambda x: x[3])
     fixed = tiling.block_list, jax.tree.map(lax.stop_gradient, scoring).map_pairs(tiling.pairs)
     sums = TileSum(_weighted, kinds, results)(fixed, arrays)

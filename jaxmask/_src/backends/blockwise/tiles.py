@@ -177,7 +177,9 @@ def blockwise_tile(platform: str, visibility: Visibility) -> TileShape:
     def even_share(length: int) -> int:
         if is_symbolic(length):
             return most
-        return tile_count(length, tile_count(length, most) or 1) or 1
+        share = tile_count(length, tile_count(length, most) or 1) or 1
+        nearly = range(share, share * 15 // 16, -1)  # One that divides needs no padded copies.
+        return next((size for size in nearly if length % size == 0), share)
 
     rows, columns = even_share(visibility.q_len), even_share(visibility.kv_len)
     for listed in parts_of(visibility.by_query, Listed):  # A larger tile would be mostly hidden.
