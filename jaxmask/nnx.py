@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
@@ -203,7 +204,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         )
         if dtype is None and self.dtype is None and jnp.dtype(own).itemsize < 4:
             cache = of_any_dtype(cache)  # The keys' dtype depends on the inputs' too.
-        self.cache = nnx.Cache(cache)
+        self.cache = nnx.Cache(dataclasses.replace(cache, is_memory=self.keeps_memory))
 
     def set_view(
         self,
@@ -225,10 +226,17 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 f"{max_length}."
             )
         shape = *(batch_size if isinstance(batch_size, Sequence) else [batch_size]), max_length
-        if self.cache is None:
-            self.init_cache((*shape, self.in_features))
-        elif (*(held := self.cache.get_value()).lengths.shape, held.capacity) != shape:
-            self.init_cache((*shape, self.in_features), fixed_dtype(held), **kind_of(held))
+        layers, held = (
+            self.query.kernel.shape[:-3],
+            None if self.cache is None else self.cache.get_value(),
+        )
+        if held is not None and (*held.lengths.shape, held.capacity) == (*layers, *shape):
+            return
+        kind = {} if held is None else {"dtype": fixed_dtype(held), **kind_of(held)}
+        self.init_cache((*shape, self.in_features), **kind)
+        if layers and self.cache is not None:  # The module stands for scanned ones.
+            one = self.cache.get_value()
+            self.cache.set_value(jax.tree.map(lambda x: jax.lax.broadcast(x, layers), one))
 
     def _dropout(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None

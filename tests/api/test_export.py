@@ -41,7 +41,7 @@ def through(make_cache, mask):
 
 PROGRAMS = {
     "documents": with_gradient(lambda i, j: jm.causal() & jm.segments(i, j, pad_id=0)),
-    "union": with_gradient(lambda i, j: jm.sliding_window(9) | jm.prefix(j.sum(1) // 9)),
+    "union": with_gradient(lambda i, j: jm.sliding_window(9) | jm.prefix(j.shape[1] // 9)),
     "function": with_gradient(
         lambda i, j: jm.from_fn(lambda b, h, p, r: p % 3 == r % 2) & jm.window(40, 2)
     ),

@@ -1,7 +1,6 @@
 """Derivatives of every mode and order, and checkpoints: the table in docs/guarantees.md."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +36,16 @@ def grad(f, step):
     return lambda x: dot(jax.grad(f)(x), step)
 
 
+def scanned(f):
+    """The second step's queries depend on the first step, and its keys and values do not."""
+
+    def step(q, _, others):
+        total = f((q, *others))
+        return q * (1 + 0.1 * jnp.tanh(total / 100)).astype(q.dtype), total
+
+    return lambda x: jax.lax.scan(functools.partial(step, others=x[1:]), x[0], length=2)[1].sum()
+
+
 saving = functools.partial(
     jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("jaxmask")
 )
@@ -65,6 +74,7 @@ MODES = {
     )(x),
     "checkpoint": lambda f, x, step: jax.grad(saving(f))(x),
     "offloading": lambda f, x, step: jax.grad(offloading(f))(x),
+    "grad_of_grad_of_scan": lambda f, x, step: jax.grad(grad(scanned(f), step))(x),
     "grad_of_grad_of_checkpoint": lambda f, x, step: jax.grad(grad(saving(f), step))(x),
 }
 ROUTINE = "jvp", "grad_of_grad"
@@ -121,6 +131,18 @@ def test_every_option_over_several_tiles_with_nan_in_padding(backend, mode):
     assert_like_the_reference(backend, MODES[mode], loss, {"operands": x[:3], "learned": learned})
 
 
+@tiled_only
+@not_interpreted
+@pytest.mark.slow_without_kernels
+def test_second_derivatives_of_the_weights_in_a_scan(backend):
+    x = backend.inputs(TOKENS, dim=8)
+
+    def loss(name, operands):
+        return (jm.attention_weights(*operands, jm.causal(), implementation=name) ** 2).sum()
+
+    assert_like_the_reference(backend, MODES["grad_of_grad_of_scan"], loss, x[:2])
+
+
 def test_the_references_derivatives_are_the_oracles():
     x, visible = data.inputs(np.float32, TOKENS, batch=(2,), dim=8), RULE.visible(TOKENS, TOKENS)
     step = data.normal(*x.q.shape)
@@ -150,4 +172,4 @@ def test_with_its_residuals_saved_the_forward_pass_runs_once(backend, wrap, runs
 
     x = backend.inputs(TOKENS, dim=8)
     program = str(jax.make_jaxpr(jax.value_and_grad(wrap(loss)))(*x[:3]))
-    assert len(re.findall(r"custom_jvp_call\[\s*name=_attend\b", program)) == runs
+    assert program.count("jaxmask_call[") == runs + 1  # The last is the backward pass.

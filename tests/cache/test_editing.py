@@ -154,6 +154,8 @@ def test_scanned_layers_are_edited_at_once(make):
     stacked = jax.tree.map(lambda *x: jnp.stack(x), filled(make(), 4), filled(make(), 6))
     out, _ = jax.vmap(lambda cache: step(cache, [8], [8]))(edit(stacked))
     np.testing.assert_allclose(out[..., 0], [[8, 8], [3, 8]])
+    assert jax.jit(lambda x: x.rewind(x.lengths - 1))(stacked).lengths.tolist() == [[1, 1]] * 2
+    assert_raises(lambda: stacked.rewind(5), ValueError, "rewind: n")
 
 
 def test_keep_after_a_chain_and_positions_of_a_tree():
@@ -168,18 +170,30 @@ def test_keep_after_a_chain_and_positions_of_a_tree():
     assert positions.tolist() == [[2, 3, 3, 4], [1, 2, 2, 3]]
 
 
-def test_more_queries_than_a_memory_has_tokens_read_it_as_attention_does():
-    x, valid = data.inputs(np.float32, 9, 5, batch=(2,), heads=2, dim=4), data.holes(2, 5)
-    bias = data.normal(1, 2, 9, 5)
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rules.window(1, 3),
+        pytest.param(rules.EVERYTHING, marks=slow),
+        pytest.param(rules.chunked(3) | rules.from_fn(lambda b, h, p, r: p + r == 0), marks=slow),
+    ],
+)
+def test_more_queries_than_stored_tokens_read_them_as_attention_does(rule):
+    x, bias = data.inputs(np.float32, 9, 5, batch=(2,), heads=2, dim=4), data.normal(1, 2, 9, 5)
 
-    @quick_jit
-    def run(cache):
-        return cache.append(x.k, x.v, valid).read(x.q, bias=bias, return_lse=True)
+    def read(q, k, v):
+        return jm.KVCache.empty(2, 7, 1, 4, "float32").append(k, v).read(q, rule.mask(), bias=bias)
 
-    right = oracle.attention(*x[:3], rules.padding(valid).visible(9, 5), bias=bias)
-    out, lse = run(jm.KVCache.empty(2, 5, 1, 4, "float32"))
-    np.testing.assert_allclose(out, right.out, atol=1e-5)
-    np.testing.assert_allclose(lse, right.lse, atol=1e-5)
+    got = quick_jit(lambda *x: (read(*x[:3]), *jax.vjp(read, *x[:3])[1](x[3])))(*x[:4])
+    right = oracle.attention(*x[:3], rule.visible(9, 5), bias=bias, d_out=x.d_out)
+    for result, expected in zip(got, (right.out, right.dq, right.dk, right.dv), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+@slow
+def test_a_row_that_is_replaced_before_keep_stays_whole():
+    cache = drafted().insert(1, filled(plain(1))).keep([[0, 1], [1, 1]])
+    assert (cache.lengths.tolist(), cache.overflowed.any()) == ([1, 6], False)
 
 
 EDITS = {

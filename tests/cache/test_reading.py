@@ -61,12 +61,19 @@ POOL = np.zeros((4, 2, 1, 8), np.float32)
 
 @pytest.mark.parametrize(
     ("table", "length", "words"),
-    [([0, 4], 3, "0 to 3, got 4"), ([-1, 0], 1, "got -1"), ([0, 1], 5, "4 slots")],
+    [([0, 4], 3, "0 to 3, or -1, got 4"), ([-2, 0], 1, "got -2"), ([0, 1], 5, "4 slots")],
 )
 def test_a_page_or_length_out_of_range_raises_or_spoils_its_row(on_cpu, table, length, words):
     given = POOL[:2], POOL, POOL, np.array([table, [0, 9]]), np.array([length, 2])
     assert_raises(lambda: jm.paged_attention(*given), ValueError, words)
     assert np.isnan(quick_jit(jm.paged_attention)(*given)).any((1, 2, 3)).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("window", [2, 3])
+def test_a_freed_page_spoils_only_a_query_that_sees_it(on_cpu, window):
+    given = POOL[:1, :1], POOL, POOL + 1, np.array([[-1, 2]]), np.array([4])
+    out = quick_jit(jm.paged_attention)(*given, jm.sliding_window(window))
+    np.testing.assert_array_equal(out, 1 if window == 2 else np.nan)
 
 
 def test_a_pool_or_table_of_another_shape_raises():

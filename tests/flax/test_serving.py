@@ -80,6 +80,35 @@ def test_a_memory_is_projected_once_and_moves_with_its_row(module):
     assert_close(layer.step(X, MEMORY[:, :3]), layer.whole(X, MEMORY[:, :3]))
 
 
+@both
+def test_rewind_and_keep_leave_a_memory_alone_whose_keys_go_by_index(module):
+    options = {"mask": ~jm.prefix(2), "score_fn": lambda s, b, h, i, j: s + 0.3 * j}
+    layer = module(None, keeps_memory=True, **options)
+    layer.step(X, MEMORY, memory_valid=REAL)
+    layer.edit(lambda cache: cache.rewind(2).keep([1, 0, 0]))
+    assert_close(layer.step(X), layer.whole(X, MEMORY, memory_valid=REAL))
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ({"mask": jm.causal()}, "query's position"),
+        ({"score_fn": jm.alibi(2)}, "query's position"),
+        ({"mask": data.holes(12, 7)}, "this call's 1 queries"),
+    ],
+)
+def test_a_kept_memory_refuses_what_needs_the_querys_place(option, words):
+    layer = Nnx(None, keeps_memory=True, **option)
+    assert_raises(lambda: layer.step(X[:, :1], MEMORY), ValueError, words)
+
+
+def test_a_view_of_scanned_layers_has_a_cache_for_each():
+    stack = nnx.vmap(lambda _: Nnx({"pages": 6, "page_size": 4}).layer)(np.arange(3))
+    for capacity in (10, 20):
+        cache = nnx.view(stack, decode=True, batch_size=2, max_length=capacity).cache.get_value()
+        assert (cache.lengths.shape, cache.key.shape[:3]) == ((3, 2), (3, 6, 4))
+
+
 def test_the_weights_over_a_kept_memory_have_a_column_for_each_token():
     layer, sown = Nnx(None, keeps_memory=True).layer, []
     for decode in (False, True):
@@ -108,3 +137,6 @@ def test_refusals(module):
 
 def test_a_memory_must_be_given_before_it_is_read():
     assert_raises(lambda: Nnx(None, keeps_memory=True).step(X), ValueError, "first call")
+    assert_raises(
+        lambda: Nnx({}, keeps_memory=True).layer(X, decode=True), ValueError, "first call"
+    )

@@ -40,7 +40,7 @@ def paged_attention(
         query: The queries of each row's last `T` tokens. Those before its first give zeros.
         key_pages: The pool of keys.
         value_pages: The pool of values.
-        page_table: Each row's pages, in order.
+        page_table: Each row's pages, in order. -1 is one that was freed, and holds NaN.
         lengths: How many tokens each row has.
         mask: The mask of one full pass, as for `KVCache.attend`.
         **options: As for `attention`.
@@ -72,10 +72,12 @@ def _placed(call: PositionedCall, lengths: Array, tokens: int, heads: int) -> Po
         (lengths < 0) | (lengths > room),
         lambda: f"lengths must be from 0 to the {room} slots of a row's pages, got {lengths}.",
     )
-    is_wrong = (slots[::page_size] < lengths[..., None]) & ((table < 0) | (table >= pages))
+    is_wrong = (slots[::page_size] < lengths[..., None]) & ((table < -1) | (table >= pages))
     failed |= refused(
         is_wrong.any(-1),
-        lambda: f"page_table must name pages from 0 to {pages - 1}, got {table[is_wrong][0]}.",
+        lambda: (
+            f"page_table must name pages from 0 to {pages - 1}, or -1, got {table[is_wrong][0]}."
+        ),
     )
     queries = lengths[..., None] + jnp.arange(-tokens, 0, dtype=jnp.int32)
     keys = jnp.broadcast_to(slots, (*lengths.shape, room))

@@ -38,17 +38,22 @@ def count_real(valid: Bool[Array, "*batch T"], before: Int32[Array, "*batch"]) -
 
 
 def _uncovered(
-    function: str, lookups: Lookups, arguments: str, numbers: PositionPair
+    function: str, lookups: Lookups, arguments: str, numbers: PositionPair, are_real: bool
 ) -> Bool[Array, "*batch"] | bool:
-    """The rows with a token past the end of a function's table, where tracing cannot raise."""
+    """The rows with a token past the end of a function's table, where tracing cannot raise.
+
+    If the queries `are_real` even where their numbers are negative, those are outside it too.
+    """
     failed = False
     for argument, given in zip(arguments, numbers, strict=True):
         if given is None or (length := lookups.length(argument)) is None:
             continue
+        lowest = given.min(-1, initial=0) * (are_real and argument == arguments[0])
         if is_traced(highest := given.max(-1, initial=-1)):
-            failed |= highest >= length
+            failed |= (highest >= length) | (lowest < 0)
         else:
-            lookups.require_within(function, {argument: (0, int(highest.max(initial=-1)) + 1)})
+            taken = int(lowest.min(initial=0)), int(highest.max(initial=-1)) + 1
+            lookups.require_within(function, {argument: taken})
     return failed
 
 
@@ -84,19 +89,22 @@ class PositionedCall(NamedTuple):
         positions = q, q if kv is None and is_selected else kv
         failed, options = self.failed, dict(self.options)
         for function in by_position(self.mask):
-            failed |= _uncovered("from_fn: fn", function.lookups, "pr", positions)
+            failed |= _uncovered(
+                "from_fn: fn", function.lookups, "pr", positions, self.has_all_queries
+            )
         if (score_fn := options.get("score_fn")) is not None:
             by_index = counts_by(score_fn) == "index"
             if 0 not in (*q.shape, *self.key.shape):
                 score_fn = for_renumbering(score_fn, self.key.dtype, heads)
                 numbers = self.indices if by_index else positions
-                failed |= _uncovered("score_fn", score_fn.lookups, "ij", numbers)
+                failed |= _uncovered(
+                    "score_fn", score_fn.lookups, "ij", numbers, self.has_all_queries
+                )
             numbers = self.indices if by_index else (q, kv)
             present = jax.tree.map(lambda n: jnp.maximum(n, 0), numbers)
             present = (numbers[0], present[1]) if self.has_all_queries else present
             options["score_fn"] = Renumbered(score_fn, present, skips_padding, is_selected)
-        places_queries = self.mask._reads("p") or not self.has_all_queries
-        mask = Positioned(self.mask, q if places_queries else None, kv, skips_padding)
+        mask = Positioned(self.mask, q, kv, skips_padding, -q.shape[-1] * self.has_all_queries)
         return self._replace(mask=mask, options=options, failed=failed)
 
     def within(self, mask: Mask) -> "PositionedCall":

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import zero_from_primal
 from jaxtyping import Array
 
 from jaxmask._src.backends import reference
@@ -28,10 +27,10 @@ from jaxmask._src.backends.protocol import (
     Scores,
 )
 from jaxmask._src.core.arrays import default_promotion
-from jaxmask._src.core.derivatives import linear, moved, push, varied, with_derivatives_of
+from jaxmask._src.core.derivatives import linear, push, varied, with_derivatives_of
 from jaxmask._src.core.device import default_device
 from jaxmask._src.core.mesh import auto_again, varying
-from jaxmask._src.core.opaque import opaque
+from jaxmask._src.core.opaque import ZERO, moved, opaque
 from jaxmask._src.scores.scoring import Scoring
 
 RESIDUALS = "jaxmask"  # Their name, for checkpoint policies.
@@ -65,26 +64,30 @@ def _results(passes: Passes, attended: Attended, scoring: Scoring) -> _Results:
     return _Results(out, _lse(passes, normaliser, scoring), greatest)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-@default_promotion()
 def _attend(passes: Passes, for_derivative: bool, inputs: Inputs) -> _Results:
+    forward, jvp = (functools.partial(f, passes, for_derivative) for f in (_forward, _attend_jvp))
+    return opaque(forward, jvp, inputs)
+
+
+@default_promotion()
+def _forward(passes: Passes, for_derivative: bool, inputs: Inputs) -> _Results:
     corrects = for_derivative and inputs.query.dtype.itemsize <= 2
     scoring = replace(inputs.scoring, wants_correction=corrects)
-    attended = varying(opaque(passes.forward, inputs._replace(scoring=scoring)), inputs.query)
+    attended = varying(passes.forward(inputs._replace(scoring=scoring)), inputs.query)
     return _results(passes, attended, scoring)._replace(
         attended=attended if for_derivative else None
     )
 
 
-@functools.partial(_attend.defjvp, symbolic_zeros=True)
 @default_promotion()
 def _attend_jvp(passes: Passes, for_derivative: bool, primals: Any, tangents: Any) -> Any:
     (inputs,), (d,) = primals, tangents
     results = _attend(passes, True, inputs)
-    out, lse, greatest, (_, *rest) = results._replace(attended=(None, *results.attended[1:]))
-    out, lse, rest = jax.tree.map(lambda x: checkpoint_name(x, RESIDUALS), (out, lse, rest))
-    results = _Results(out, lse, greatest, (out, *rest) if for_derivative else None)
-    zeros = jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), results)
+    assert results.attended is not None
+    # Of the two copies of the output, only `out` has a derivative of its own.
+    attended, lse = checkpoint_name(((results.out, *results.attended[1:]), results.lse), RESIDUALS)
+    results = _Results(attended[0], lse, results.greatest, attended if for_derivative else None)
+    zeros = jax.tree.map(lambda _: ZERO, results)
     along = moved(_learned(d))
     is_moved = [None if x is None else True for x in along]
     if not any(is_moved):
@@ -113,7 +116,7 @@ def _attend_jvp(passes: Passes, for_derivative: bool, primals: Any, tangents: An
         backward = functools.partial(_backward, passes, is_moved)
         return with_derivatives_of(slowly, backward)(auto_again(saved), cotangents)
 
-    d_out, d_lse = linear(apply, transpose, (inputs, (out, *rest)), along, like=(out, lse))
+    d_out, d_lse = linear(apply, transpose, (inputs, attended), along, like=results[:2])
     return results, zeros._replace(out=d_out, lse=d_lse)
 
 
@@ -164,15 +167,12 @@ def _backward(
 
 
 def score(passes: Passes, fill: float, inputs: Inputs) -> Scores:
-    return _score(passes, fill, varying(inputs))
+    def forward(inputs: Inputs) -> Scores:
+        return varying(passes.score(fill, inputs), inputs.query)
+
+    return opaque(forward, functools.partial(_score_jvp, passes, fill), varying(inputs))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _score(passes: Passes, fill: float, inputs: Inputs) -> Scores:
-    return varying(passes.score(fill, inputs), inputs.query)
-
-
-@_score.defjvp
 @default_promotion()
 def _score_jvp(passes: Passes, fill: float, primals: Any, tangents: Any) -> tuple[Scores, Scores]:
     """The scores' gradient is as dense as they are, so the dense formula serves."""
@@ -181,6 +181,5 @@ def _score_jvp(passes: Passes, fill: float, primals: Any, tangents: Any) -> tupl
     def dense(query: Array, key: Array) -> Scores:
         return reference.score(fill, inputs._replace(query=query, key=key))
 
-    scores = _score(passes, fill, inputs)
-    _, d_scores = jax.jvp(dense, (inputs.query, inputs.key), (d.query, d.key))
+    scores, (_, d_scores) = score(passes, fill, inputs), push(dense, inputs[:2], moved(d[:2]))
     return scores, d_scores.astype(scores.dtype)

@@ -49,14 +49,20 @@ class Stored:
 
     def __getitem__(self, index: tuple[Array, Array]) -> Float[Array, "... kv_heads dim"]:
         """Takes sequences and tokens."""
-        if self.page_table is not None:
-            column, slot = jnp.divmod(index[1], self.data.shape[1])
-            index = self.page_table[index[0], column], slot
-        return self._widened(lambda x: x[index])
+        if self.page_table is None:
+            return self._widened(lambda x: x[index])
+        column, slot = jnp.divmod(index[1], self.data.shape[1])
+        return self._of_pages(self.page_table[index[0], column], slot)
 
     def whole(self) -> Float[Array, "*batch S kv_heads dim"]:
-        table = jax.tree.map(lambda x: x.clip(0, self.data.shape[0] - 1), self.page_table)
-        return self._widened(lambda x: x if table is None else x[table]).reshape(self.shape)
+        if self.page_table is None:
+            return self._widened(lambda x: x)
+        return self._of_pages(self.page_table).reshape(self.shape)
+
+    def _of_pages(self, pages: Array, *slots: Array) -> Array:
+        """Where there is no page, all is NaN."""
+        found = self._widened(lambda x: x[pages.clip(0, x.shape[0] - 1), *slots])
+        return jnp.where(jnp.expand_dims(pages < 0, range(pages.ndim, found.ndim)), jnp.nan, found)
 
     def _widened(self, pick: Callable[[Array], Array]) -> Array:
         if self.scales is None:

@@ -21,10 +21,11 @@ from jaxmask._src.core.sizes import INT_MAX, require_batch
 from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arbitrary import FromArray
-from jaxmask._src.masks.base import Everything, Mask, Reach
+from jaxmask._src.masks.base import Everything, Mask, Positioned, Reach
 from jaxmask._src.masks.lookahead import bidirectional_prefixes
 from jaxmask._src.masks.padding import padding
-from jaxmask._src.masks.selection import Selection
+from jaxmask._src.masks.selection import OwnQueries, Selection
+from jaxmask._src.scores.function import for_renumbering
 
 
 def step(
@@ -70,9 +71,7 @@ def specs_after_step(cache: Fields | None, parents: Any) -> Any:
 
 def reading(cache: Fields, query: Array, call: PositionedCall) -> PositionedCall:
     """Restates a call without keys for the stored ones. Its queries count as the last of those."""
-    seen = storage.read(cache)
-    check_operands(query, *seen.stored(storage.fixed_dtype(cache) or dtype_of(query)))
-    _check_mask(call.mask, query)
+    seen = _checked_keys(cache, query, call.mask)
     tokens, failed = query.shape[-3], storage.unusable_rows(cache)
     if cache.ring and not isinstance(call.mask, Everything):
         reach = call.mask._reach(cache.keep_first)
@@ -82,6 +81,38 @@ def reading(cache: Fields, query: Array, call: PositionedCall) -> PositionedCall
         queries = Tokens({}, cache.lengths[..., None] + back, cache.appended[..., None] + back)
     call = call._replace(failed=failed, has_all_queries=True)
     return _restated(call, query, queries, seen, cache.appended, cache)
+
+
+def recalling(memory: Fields, query: Array, call: PositionedCall) -> PositionedCall:
+    """The same for cross-attention, where keys go by index and a step's queries have no place."""
+    seen, (tokens, heads) = _checked_keys(memory, query, call.mask), query.shape[-3:-1]
+    score_fn = call.options.get("score_fn")
+    reads_i = score_fn is not None and for_renumbering(score_fn, query.dtype, heads).reads_query
+    if reads_i or _goes_by_the_query(call.mask):
+        raise ValueError(
+            f"{'score_fn' if reads_i else f'mask {call.mask!r}'} goes by the query's position, "
+            "which a kept memory does not know: expected one that does not. Pass this call's rows "
+            "of an array or a bias, or give a mask with_positions(q=...)."
+        )
+    key, value = seen.stored(dtype_of(query))
+    queries = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32), query.shape[:-2])
+    call = call._replace(key=key, value=value, failed=storage.unusable_rows(memory))
+    call = call.selected(OwnQueries(queries, seen.indices, memory.appended, not memory.ring))
+    return call.positioned(queries, seen.indices, heads)
+
+
+def _goes_by_the_query(mask: Mask) -> bool:
+    if isinstance(mask, Positioned) and mask.q is not None:
+        return False
+    return any(map(_goes_by_the_query, parts)) if (parts := mask._parts()) else mask._reads("p")
+
+
+def _checked_keys(cache: Fields, query: Array, mask: Mask) -> Tokens:
+    storage.require_one_pool(cache)
+    seen = storage.read(cache)
+    check_operands(query, *seen.stored(storage.fixed_dtype(cache) or dtype_of(query)))
+    _check_mask(mask, query)
+    return seen
 
 
 def _restated(

@@ -140,7 +140,7 @@ class Cache(Fields):
 
     def reset(self, rows: arguments.Values) -> Self:
         """The cache with the rows empty where this bool `(*batch,)` is true."""
-        return edited(editing.reset, self, rows)
+        return edited(editing.reset, self, rows, rank=0)
 
     def insert(self, row: ArrayLike, other: "Cache") -> Self:
         """The cache with that row replaced by a cache of one row, of any kind and capacity.
@@ -153,9 +153,12 @@ class Cache(Fields):
         """The cache without each row's last `n` real tokens; `n` is an int or `(*batch,)`.
 
         The next token gets the position and the index of the first that is gone. A ring must
-        still hold that one, and does not get back what these have overwritten.
+        still hold that one, and does not get back what these have overwritten. A module's kept
+        memory stays as it is, here and in `keep`.
         """
-        return edited(editing.rewind, self, n, like=editing.specs_without_draft)
+        if self.is_memory:
+            return self
+        return edited(editing.rewind, self, n, rank=0, like=editing.specs_without_draft)
 
     def keep(self, accepted: arguments.Values) -> Self:
         """The cache with only those of the last call's tokens that this `(*batch, T)` flags.
@@ -163,7 +166,9 @@ class Cache(Fields):
         After a draft tree they must be one path from its root. It is as if that call had brought
         these tokens alone.
         """
-        return edited(editing.keep, self, accepted, like=editing.specs_without_draft)
+        if self.is_memory:
+            return self
+        return edited(editing.keep, self, accepted, rank=1, like=editing.specs_without_draft)
 
 
 def map_caches(edit: Callable[..., Cache], tree: _Tree, *others: Any) -> _Tree:

@@ -15,22 +15,43 @@ from jaxmask._src.cache import fields, pages, storage
 from jaxmask._src.cache.drafts import branching_rows
 from jaxmask._src.cache.eight_bits import encoded
 from jaxmask._src.cache.fields import EMPTY, LOST, AnyCache, Fields
-from jaxmask._src.core.arrays import broadcasts_to, default_promotion
+from jaxmask._src.core.arrays import broadcasts_to, default_promotion, is_traced
 from jaxmask._src.core.mesh import explicit_axes, mesh_of, specs_of, with_auto_axes
 from jaxmask._src.core.modes import sealed, with_own_transfers
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.masks import arguments
 
+_REPLACED = -2  # In the `draft` of a row that has been reset since, and so holds none of the tree.
+
 
 @with_own_transfers
 def edited(
-    edit: Callable[..., AnyCache], cache: AnyCache, *args: Any, like: Callable[..., Any] = specs_of
+    edit: Callable[..., AnyCache],
+    cache: AnyCache,
+    *args: Any,
+    rank: int | None = None,
+    like: Callable[..., Any] = specs_of,
 ) -> AnyCache:
-    """The result is sharded `like(cache)`. Scanned layers' pools are edited one by one."""
-    if cache.page_table is not None and cache.key.ndim > 4:
-        axes = [0 if isinstance(x, Fields) else None for x in (cache, *args)]
-        return jax.vmap(functools.partial(edited, edit, like=like), axes)(cache, *args)
-    return with_auto_axes(default_promotion()(edit), cache, *args, like=lambda: like(cache))
+    """An argument for each row has `rank` dims after the batch. `like(cache)` is the sharding."""
+    if cache.page_table is None or cache.key.ndim == 4:
+        return with_auto_axes(default_promotion()(edit), cache, *args, like=lambda: like(cache))
+    # Scanned layers have a pool each.
+    of_layer = functools.partial(edited, edit, rank=rank, like=like)
+    if rank is not None:
+        given = arguments.as_array("The argument", *args)
+        last = given.shape[max(given.ndim - rank, 0) :]
+        args = (jnp.broadcast_to(given, (*cache.lengths.shape, *last)),)
+    axes = [0 if rank is not None or isinstance(x, Fields) else None for x in (cache, *args)]
+    if is_traced((cache, args)):
+        return jax.vmap(of_layer, axes)(cache, *args)
+
+    def layer(n: int) -> AnyCache:  # One by one, so that what is wrong can raise.
+        pairs = zip((cache, *args), axes, strict=True)
+        return of_layer(
+            *(x if axis is None else jax.tree.map(lambda a: a[n], x) for x, axis in pairs)
+        )
+
+    return jax.tree.map(lambda *x: jnp.stack(x), *map(layer, range(len(cache.key))))
 
 
 def specs_without_draft(cache: Fields) -> Any:
@@ -75,7 +96,7 @@ def _reset(cache: AnyCache, rows: Bool[Array, "*batch"]) -> AnyCache:
         _shortened(cache, jnp.where(rows, 0, cache.lengths)),
         appended=jnp.where(rows, 0, cache.appended),
         overflowed=cache.overflowed & ~rows,
-        draft=jax.tree.map(lambda x: jnp.where(rows[..., None, None], -1, x), cache.draft),
+        draft=jax.tree.map(lambda x: jnp.where(rows[..., None, None], _REPLACED, x), cache.draft),
     )
 
 
@@ -143,7 +164,8 @@ def keep(cache: AnyCache, accepted: Any) -> AnyCache:
 def _keep(cache: AnyCache, accepted: Bool[Array, "*batch T"]) -> tuple[AnyCache, tuple[Array, ...]]:
     """Takes the call's real tokens out, and appends the accepted ones again."""
     tokens = accepted.shape[-1]
-    before = jnp.maximum(cache.appended - tokens, 0)
+    is_replaced = cache.draft is not None and (cache.draft == _REPLACED).all((-2, -1))
+    before = jnp.where(is_replaced, cache.appended, jnp.maximum(cache.appended - tokens, 0))
     positions = cache.lengths[..., None] + jnp.arange(-tokens, 0, dtype=jnp.int32)
     indices = fields.indices_at(cache, positions)
     nodes = indices - before[..., None]
@@ -158,7 +180,7 @@ def _keep(cache: AnyCache, accepted: Bool[Array, "*batch T"]) -> tuple[AnyCache,
         is_on_path, root = accepted & (own >= 0), start[..., None] - 1
         path = jnp.concatenate([root, jnp.where(is_on_path, own, root)], -1)
         is_no_path = (is_on_path & (parents != lax.cummax(path, path.ndim - 1)[..., :-1])).any(-1)
-    is_gone, is_no_path = (x & ~cache.overflowed for x in (is_gone, is_no_path))
+    is_gone, is_no_path = (x & ~(cache.overflowed | is_replaced) for x in (is_gone, is_no_path))
     failed = cache.overflowed | is_gone | is_no_path
 
     is_kept = (nodes >= 0) & jnp.take_along_axis(accepted, nodes, -1, "clip")

@@ -20,7 +20,7 @@ AnyCache = TypeVar("AnyCache", bound="Fields")
 _CONTENTS = "key", "value", "key_scales", "value_scales"
 _ALWAYS = "key", "value", "indices", "lengths", "appended", "overflowed"
 _OPTIONAL = "key_scales", "value_scales", "page_table", "pinned", "draft"
-_STATIC = "capacity", "ring", "keep_first", "widened_to"
+_STATIC = "capacity", "ring", "keep_first", "widened_to", "is_memory"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +37,7 @@ class Fields:
     ring: bool
     keep_first: int = 0
     widened_to: jnp.dtype | None = None  # For 8 bits. None is any dtype.
+    is_memory: bool = False  # A module's, for cross-attention. Decoding adds no token to it.
     key_scales: Float[Array, "*rows_or_pages slots kv_heads"] | None = None
     value_scales: Float[Array, "*rows_or_pages slots kv_heads"] | None = None
     page_table: Int32[Array, "*batch pages"] | None = None

@@ -48,6 +48,7 @@ class Tokens(NamedTuple):
 
 def ready_for(cache: AnyCache, key: Any) -> AnyCache:
     """Settles the dtype. On Explicit axes, whole batches or heads become sharded as `key`'s."""
+    require_one_pool(cache)
     if hasattr(key, "dtype"):
         cache = settled(cache, dtype_of(key))
     _require_fit(cache, "key", key, tokens=None)
@@ -88,6 +89,14 @@ def read(cache: Fields) -> Tokens:
     if cache.ring:
         positions = jnp.where(cache.indices == LOST, -1, fields.positions_of_slots(cache))
     return Tokens(fields.contents_of(cache), positions, cache.indices, cache.page_table)
+
+
+def require_one_pool(cache: Fields) -> None:
+    if cache.page_table is not None and cache.key.ndim > 4:
+        raise ValueError(
+            f"The cache has a stack of pools, of shape {cache.key.shape}: expected one. Scan or "
+            "map over its layers."
+        )
 
 
 def unusable_rows(cache: Fields) -> Bool[Array, "*batch"]:

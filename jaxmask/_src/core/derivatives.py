@@ -1,25 +1,16 @@
 """Gives functions derivatives that JAX could not find, or would find too slowly."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxmask._src.core.opaque import opaque
+from jaxmask._src.core.opaque import moved, opaque
 
 Function: TypeAlias = Callable[..., Any]
-
-
-def moved(tangents: Any) -> list[Any]:
-    """The leaves, with None for those that are known to be zero."""
-    return [None if isinstance(x, SymbolicZero | ad.Zero) else x for x in _leaves(tangents)]
-
-
-def _leaves(tangents: Any) -> list[Any]:
-    return jax.tree.leaves(tangents, is_leaf=lambda x: isinstance(x, ad.Zero))
 
 
 def varied(function: Function, args: Any, chosen: list[Any]) -> tuple[Function, list[Any]]:
@@ -41,13 +32,11 @@ def push(function: Function, args: Any, tangents: list[Any]) -> tuple[Any, Any]:
 
 def with_derivatives_of(slow: Function, fast: Function) -> Function:
     """`fast`, which gives the same as `slow`. Only a derivative runs that."""
-    either = jax.custom_jvp(lambda *args: opaque(fast, *args))
 
     def rule(args: Any, tangents: Any) -> tuple[Any, Any]:
-        return either(*args), push(slow, args, moved(tangents))[1]
+        return opaque(fast, rule, *args), push(slow, args, moved(tangents))[1]
 
-    either.defjvp(rule, symbolic_zeros=True)
-    return either
+    return functools.partial(opaque, fast, rule)
 
 
 class _Map(NamedTuple):

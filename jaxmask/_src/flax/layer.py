@@ -1,19 +1,21 @@
 """All that an attention module does between its projections, without importing Flax."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.api.call import all_masks, as_flax_bias, as_flax_mask
 from jaxmask._src.api.positioned_call import PositionedCall, count_real
-from jaxmask._src.cache.attending import reading, specs_after_step, step
+from jaxmask._src.cache.attending import recalling, specs_after_step, step
 from jaxmask._src.cache.base import Cache
 from jaxmask._src.cache.drafts import next_positions
 from jaxmask._src.cache.kinds import empty_cache, kind_of
 from jaxmask._src.cache.storage import ready_for
-from jaxmask._src.core.arrays import accumulator_dtype, default_promotion
+from jaxmask._src.core.arrays import accumulator_dtype, default_promotion, is_traced
 from jaxmask._src.core.mesh import with_auto_axes
 from jaxmask._src.core.modes import with_own_transfers
 from jaxmask._src.flax import closures
@@ -206,12 +208,13 @@ def recall(
         if cache is None or cache.lengths.shape != tuple(batch) or cache.capacity < tokens:
             kind = {} if cache is None else kind_of(cache)
             cache = empty_cache(tuple(batch), max(tokens, 1), kv_heads, dim, query.dtype, **kind)
-        cache = cache.reset(True).append(new[0], new[1], given.memory_valid)
-    if (memory := cache) is None:
+        cache = replace(cache, is_memory=True).reset(True)
+        cache = cache.append(new[0], new[1], given.memory_valid)
+    if (memory := cache) is None or not (new or is_traced(memory) or np.any(memory.appended)):
         raise ValueError("inputs_k must be given in the first call that keeps a memory, got None.")
 
     def compute(query: Array, call: PositionedCall, memory: Cache) -> tuple[Array, Array | None]:
-        call = reading(memory, query, call)
+        call = recalling(memory, query, call)
         return call.attend(query), _at_indices(call, query, memory) if with_weights else None
 
     def specs() -> Any:

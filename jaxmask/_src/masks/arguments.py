@@ -45,6 +45,8 @@ def as_array(name: str, values: Any) -> Array | np.ndarray:
     """Keeps host data in NumPy, where 64-bit values are still whole and can be checked."""
     if isinstance(values, jax.Array):
         return values
+    if is_symbolic(values):
+        return jnp.asarray(values)
     try:
         if mistakes.is_array_like(values) and is_traced(values):
             return jnp.asarray(values)

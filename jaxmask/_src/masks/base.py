@@ -432,6 +432,7 @@ class Positioned(Mask):
     q: Int32[Array, "*batch T"] | None
     kv: Int32[Array, "*batch S"] | None
     skips_padding: tuple[bool, bool] = static(default=(False, False))  # For `q`, and for `kv`.
+    least_q: int = static(default=0)  # Below 0 if there may be more queries than keys.
 
     def _term(self, context: MaskContext) -> Term:
         present = []
@@ -440,9 +441,11 @@ class Positioned(Mask):
             tokens = getattr(context, side)
             if given is not None:
                 at = context.per_token(f"with_positions: {name}", given, tokens)
-                tokens = replace(tokens, given_positions=at, skips_padding=skips, moved_by=None)
+                least = self.least_q if name == "q" else 0
+                tokens = replace(tokens, given_positions=at, least=least, moved_by=None)
+                tokens = replace(tokens, skips_padding=skips)
                 context = replace(context, **{side: tokens})
-                present.append(context.only(tokens, at >= 0, padding=True))
+                present.append(context.only(tokens, at >= least, padding=True))
             elif skips:
                 context = replace(context, **{side: replace(tokens, skips_padding=True)})
         return all_of([self.mask._term(context), *present])

@@ -28,6 +28,7 @@ class Tokens:
     count: int
     offset: int = 0
     given_positions: Int32[Array, "#batch #heads count"] | None = None
+    least: int = 0  # A given position below this marks an absent token.
     skips_padding: bool = False  # Whether a cache or `valid` may keep positions below indices.
     slots: Int32[Array, "#batch 1 count"] | None = None  # Their indices in the whole sequence.
     moved_by: str | None = None  # What has put them elsewhere for other parts of the mask.
@@ -136,10 +137,13 @@ class MaskContext:
         low, high, positions = jnp.broadcast_arrays(low, high, rows.positions)
         if rows.given_positions is not None:
             # Absent rows are hidden anyway; emptied here, they cannot widen their tile's bounds.
-            high = jnp.where(positions < 0, INT_MIN, high)
+            high = jnp.where(positions < rows.least, INT_MIN, high)
             reach = (math.inf, math.inf)
         if columns.given_positions is not None:
-            return Between(jnp.maximum(low, 0), high, columns.given_positions)
+            values = columns.given_positions
+            if columns.least != 0:
+                low, high, values = (saturating_add(x, -columns.least) for x in (low, high, values))
+            return Between(jnp.maximum(low, 0), high, values)
         first = jnp.clip(saturating_add(low, -columns.offset), 0, columns.count)
         last = jnp.clip(saturating_add(high, -columns.offset), -1, columns.count - 1)
         if is_symbolic(diagonal := rows.offset - columns.offset):

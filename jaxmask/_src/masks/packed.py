@@ -148,7 +148,7 @@ class PackedMask(Mask):
         if self.shape[-2:] != sizes[2:] or self.shape[-3] not in (1, sizes.heads):
             raise ValueError(
                 f"mask was packed with shape {self.shape}: expected (*batch, heads, T, S) = "
-                f"{sizes.shape}, or 1 for the batch or the heads."
+                f"{sizes.shape}, or 1 for the batch or the heads. `pack` takes batch= and heads=."
             )
         if self._origin.is_aligned and (
             context.queries.moved_by or context.queries.slots is not None

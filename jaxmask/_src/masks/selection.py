@@ -98,3 +98,20 @@ class Selection:
         if values.shape[axis] == 0:  # Nothing has been appended, so every slot is hidden.
             values = pad_axis(values, axis, 1)
         return jnp.take_along_axis(values, jnp.maximum(indices, 0), axis, mode="clip")
+
+
+class OwnQueries(Selection):
+    """For queries that are not part of the keys' sequence."""
+
+    def of_queries(self, name: str, values: Array, axis: int = -1, rank: int = 1) -> Array:
+        if values.shape[axis] != (tokens := self.queries.shape[-1]):
+            raise ValueError(
+                f"{name} has shape {values.shape}: expected this call's {tokens} queries on axis "
+                f"{axis}, as a kept memory does not count them."
+            )
+        return values
+
+    def of_query_blocks(self, name: str, values: Array, rows: int) -> Array:
+        each = values.repeat(rows, -2)
+        is_own = values.shape[-2] == tile_count(tokens := self.queries.shape[-1], rows)
+        return self.of_queries(name, each[..., :tokens, :] if is_own else each, -2)

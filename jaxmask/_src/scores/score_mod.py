@@ -37,6 +37,10 @@ class ScoreFunction:
     by: By | None = static()
     positions: PositionPair = (None, None)
 
+    @property
+    def reads_query(self) -> bool:
+        return _I in self.program.sources(self.program.outputs[0])
+
 
 class Cut(NamedTuple):
     per_pair: Program  # Takes the score, i, j, the operands and the tables.

@@ -16,9 +16,9 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.blockwise.tiles import Tile, add_at, by_sequence, take, visit
 from jaxmask._src.core.arrays import default_promotion
-from jaxmask._src.core.derivatives import linear, moved, push, varied
+from jaxmask._src.core.derivatives import linear, push, varied
 from jaxmask._src.core.mesh import unvarying, varying
-from jaxmask._src.core.opaque import opaque
+from jaxmask._src.core.opaque import ZERO, moved, opaque
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask._src.scores.scoring import Scoring
 
@@ -51,9 +51,7 @@ class TileSum(NamedTuple):
 
     def __call__(self, fixed: tuple[BlockList, Scoring], arrays: list[Array]) -> list[Array]:
         """Only `arrays` get derivatives."""
-        total = jax.custom_jvp(lambda *args: opaque(self._loop, *args))
-        total.defjvp(self._jvp, symbolic_zeros=True)
-        return total(*varying((fixed, arrays)))
+        return opaque(self._loop, self._jvp, *varying((fixed, arrays)))
 
     @default_promotion()
     def _loop(self, fixed: tuple[BlockList, Scoring], arrays: list[Array]) -> list[Array]:
@@ -71,7 +69,7 @@ class TileSum(NamedTuple):
         zeros = [jnp.zeros_like(like(own)) for _, like in self.results]
         return varying(by_sequence(run, block_list, scoring, zeros, *own)[0], arrays)
 
-    def _jvp(self, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    def _jvp(self, primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
         count, along = len(self.kinds), moved(tangents[1])
         places = [n for n, d in enumerate(along) if d is not None]
 
@@ -100,5 +98,5 @@ class TileSum(NamedTuple):
 
         totals = self(*primals)
         if not places:
-            return totals, [*map(jnp.zeros_like, totals)]
+            return totals, [ZERO] * len(totals)
         return totals, linear(apply, transpose, primals, jax.tree.leaves(along), totals)
