@@ -52,7 +52,10 @@ def test_broadcast_arrays_and_biases_are_not_expanded(name, half):
         lambda ids: jm.sliding_window(1024) & jm.segments(ids),
         lambda _: jm.causal(),
         lambda _: jm.from_fn(lambda b, h, p, r: (p - r) % 3 == 0) & jm.sliding_window(256),
-        lambda ids: jm.causal() & jm.blocks(ids.reshape(-1, 125)[:, :16], 125),
+        pytest.param(
+            lambda ids: jm.causal() & jm.blocks(ids.reshape(-1, 125)[:, :16], 125),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["window_over_documents", "causal", "function_under_a_window", "blocks"],
 )

@@ -91,7 +91,7 @@ def test_a_direct_call_adds_both_biases_and_casts():
     q, k, v = data.inputs(np.float32, T, heads=2, dim=4)[:3]
     bound, passed = data.normal(T, T), data.normal(2, 1, T)
     attention_fn = jm.attention_fn(bias=bound, implementation="reference")
-    flaxs = {"dtype": jnp.float16, "precision": "highest", "force_fp32_for_softmax": True}
+    flaxs = {"dtype": jnp.float16, "precision": "highest"}
     out = quick_jit(lambda: attention_fn(q, k, v, passed, **flaxs))()
     assert out.dtype == jnp.float16
     assert_close(out, oracle.attention(q, k, v, bias=bound + passed).out, tolerance=5e-3)

@@ -64,6 +64,7 @@ def test_refusals(name):
     assert_raises(*REFUSED[name])
 
 
+@pytest.mark.slow_without_kernels
 @pytest.mark.parametrize("ring", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_in_a_cache_it_goes_by_index_padding_included(backend, ring):
     valid = data.holes(2, 70)

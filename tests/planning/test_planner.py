@@ -131,8 +131,9 @@ def test_random_expressions_with_arrays_and_functions_are_planned_soundly(by_key
     Tiles(rule, T, S, TileShape(data.draw(st.integers(2, 7)), 32, by_key)).assert_sound()
 
 
-@pytest.mark.parametrize("by_key", [pytest.param(False, marks=slow), True], ids=WAYS)
-@settings(max_examples=5)
+@slow
+@both_ways
+@settings(max_examples=8)
 @given(data=st.data())
 def test_random_expressions_with_blocks_are_planned_soundly(by_key, data):
     T, S = 14, 19

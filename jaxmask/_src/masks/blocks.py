@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int32
 
 from jaxmask._src.core.arrays import broadcasts_to, is_traced, pad_axis, tile_count
@@ -73,9 +74,12 @@ class Blocks(Mask):
                 f"{_NAME} has shape {self.indices.shape}, but {q_len} queries make {count} blocks "
                 f"of {rows}: expected (*batch, heads, {count}, n)."
             )
-        lists = self._lists(context)[..., jnp.arange(q_len) // rows]
+        # XLA would spend long on folding these into constants.
+        own, ids = lax.optimization_barrier((context.queries.indices[0, 0], context.keys.indices))
         sides = least(q_len, rows), least(kv_len, columns)
-        return Listed(lists, context.keys.indices // columns, *sides, context.by_key)
+        return Listed(
+            self._lists(context)[..., own // rows], ids // columns, *sides, context.by_key
+        )
 
     def _lists(self, context: MaskContext) -> Int32[Array, "#batch #heads n query_blocks"]:
         """With -1 in place of repeats, and of all that is out of range."""

@@ -56,6 +56,7 @@ def make_block_list(term: Term, rows: int, columns: int, shape: TileShape) -> Bl
         return BlockList(clauses, *_runs_of_span(cast(Span, clauses[0]), shape), shape)
     if not _in_order(clauses):
         return BlockList(clauses, *_search(clauses, rows, columns, shape), shape)
+    clauses = lax.optimization_barrier(clauses)  # XLA would spend long on folding their constants.
 
     def nothing(part: Term) -> Term:
         if not isinstance(part, Listed) or part.width is None:
