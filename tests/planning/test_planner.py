@@ -179,9 +179,9 @@ def test_blocks_beside_more_runs_than_a_block_list_can_store(by_key):
 @pytest.mark.parametrize("width", [pytest.param(16, marks=slow), 64])
 def test_a_function_under_a_window_has_bits_for_the_band_alone(width, by_key):
     rule = rules.from_fn(stripes, np.array([64, 50])) & rules.causal() & rules.window(90, 7)
-    tiles = Tiles(rule, 300, 330, TileShape(16, width, by_key))
+    tiles = Tiles(rule, 640, 670, TileShape(16, width, by_key), batch=1)
     tiles.assert_sound()
-    assert tiles.block_list.clauses[1].words.shape[2] == 3
+    assert tiles.block_list.clauses[1].words.shape[2] == 19  # 91 keys, and two margins.
 
 
 TOKENS = 61

@@ -1,5 +1,6 @@
 """What the suite knows of a backend, all of it from the registry."""
 
+import contextlib
 from unittest import mock
 
 import jax.numpy as jnp
@@ -38,9 +39,14 @@ def without_gpu(name):
     return interpreted()
 
 
+@contextlib.contextmanager
 def always_tiled():
-    """Small calls would run the reference's formula, which is tested under its own name."""
-    return mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1)
+    """Treats short sequences as long ones: in tiles, and with bits for a band alone."""
+    with (
+        mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1),
+        mock.patch("jaxmask._src.masks.arbitrary._MARGIN", 0),
+    ):
+        yield
 
 
 def dtype_of(name):

@@ -86,6 +86,30 @@ FAULTS = {
         "(position - first + 1) %",
         "cache/test_decoding.py::test_known_values[blockwise-ring]",
     ),
+    "a_block_listed_twice_counts_twice": Fault(
+        "masks/blocks.py",
+        "jnp.where(is_first, ordered, -1)",
+        "ordered",
+        "planning/test_planner.py::test_blocks_are_planned_exactly[ragged-by_query]",
+    ),
+    "a_shared_page_is_written_in_place": Fault(
+        "cache/pages.py",
+        " & (last_user[begun] == rows)",
+        "",
+        "cache/test_sequences_of_edits.py::test_every_row_is_its_list_of_tokens[int8_pages]",
+    ),
+    "a_rewound_ring_shows_what_was_rewound": Fault(
+        "cache/editing.py",
+        "jnp.where(after == before, cache.indices, LOST)",
+        "cache.indices",
+        "cache/test_sequences_of_edits.py::test_every_row_is_its_list_of_tokens[ring_with_first]",
+    ),
+    "the_kernels_max_is_only_near": Fault(
+        "backends/gpu/common/scorer.py",
+        "0 if scoring.wants_max else SLACK",
+        "SLACK",
+        "api/test_merge.py::test_the_max_is_of_the_visible_scores[pallas-plain-310]",
+    ),
     "band_skips_a_corner": Fault(
         "backends/gpu/sm90/query_stream.py",
         "ahead - ROWS < high",

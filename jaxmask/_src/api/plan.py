@@ -14,8 +14,9 @@ from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.base import Batch, Mask, Reach, method_repr
+from jaxmask._src.masks.base import Batch, Mask, Reach
 from jaxmask._src.masks.context import MaskContext
+from jaxmask._src.masks.printing import method_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import require_one_reading, spec_of
 from jaxmask._src.planning.visibility import Visibility

@@ -14,7 +14,8 @@ from jaxmask._src.core.arrays import is_traced
 from jaxmask._src.flax import closures, layer
 from jaxmask._src.flax.attribute import Attribute
 from jaxmask._src.flax.caller import calling_module
-from jaxmask._src.masks.base import Mask, call_repr
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.scores.options import checked_softcap
 

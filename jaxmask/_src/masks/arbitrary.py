@@ -14,8 +14,9 @@ from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes, saturating_add
 from jaxmask._src.core.symbolic import at_most, least
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.base import Mask, Positioned, call_repr
+from jaxmask._src.masks.base import Mask, Positioned
 from jaxmask._src.masks.context import MaskContext
+from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import PairArray
 from jaxmask._src.terms import bits
@@ -23,6 +24,9 @@ from jaxmask._src.terms.terms import BandBits, Bits, Term
 from jaxmask._src.tracing.functions import trace
 from jaxmask._src.tracing.lookups import By, Lookups, checked_by
 from jaxmask._src.tracing.program import Program, elementwise
+
+# A band's bits reach so far beyond it, so that a tile on its edge is planned by its own pairs.
+_MARGIN = 256
 
 
 @arguments.follows_variables
@@ -184,7 +188,7 @@ class FromFunction(Mask):
             pair = rows.positions[..., None, :], columns.positions_of(indices)
             return self._evaluate(context, *(pair[::-1] if context.by_key else pair))
 
-        low, high = context.band
+        low, high = context.band[0] - _MARGIN, context.band[1] + _MARGIN
         width = (
             round_up(int(max(high - low, 0)) + 1, bits.WORD) if high - low < INT_MAX else INT_MAX
         )

@@ -21,6 +21,7 @@ from jaxmask._src.core.sizes import INT_MAX, Sizes
 from jaxmask._src.core.symbolic import exceeds
 from jaxmask._src.masks import arguments, mistakes
 from jaxmask._src.masks.context import MaskContext, Placing, placed
+from jaxmask._src.masks.printing import AND, CALL, NOT, OR, method_repr, operand
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import PairArray, evaluated_at, spec_of
 from jaxmask._src.terms import bits
@@ -35,9 +36,6 @@ if TYPE_CHECKING:
 
 Batch = int | tuple[int, ...]
 Reach: TypeAlias = int | Int32[Array, "*batch"]
-
-# How tightly the outermost operation of a mask's repr binds, as in Python.
-_OR, _AND, _NOT, CALL = range(4)
 
 # What builds on masks but is called as their method. `api/mask_methods.py` fills it in.
 METHODS = types.SimpleNamespace()
@@ -317,20 +315,6 @@ class Mask:
         return METHODS.show(self, METHODS.request(self, T, S, sequence, head, tile))
 
 
-def call_repr(function: str, *args: Any, **kwargs: Any) -> str:
-    """Writes a call, with arrays as their shapes and without the options that are None."""
-
-    def show(value: Any) -> str:
-        return f"<array {value.shape}>" if hasattr(value, "shape") else repr(value)
-
-    options = (f"{name}={show(value)}" for name, value in kwargs.items() if value is not None)
-    return f"{function}({', '.join([*map(show, args), *options])})"
-
-
-def method_repr(mask: Mask, method: str, *args: Any, **kwargs: Any) -> str:
-    return call_repr(f"{_operand(mask, CALL)}.{method}", *args, **kwargs)
-
-
 def _require_mask(operator: str, other: Any) -> Mask:
     if not isinstance(other, Mask):
         raise TypeError(
@@ -353,10 +337,6 @@ def _shallow(pair: "_Pair") -> Mask:
     while len(parts) > 1:
         parts = [functools.reduce(kind, parts[n : n + 2]) for n in range(0, len(parts), 2)]
     return parts[0]
-
-
-def _operand(mask: Mask, precedence: int) -> str:
-    return f"({mask!r})" if mask._precedence < precedence else repr(mask)
 
 
 @pytree
@@ -382,7 +362,7 @@ class _Pair(Mask):
 
 @pytree
 class Both(_Pair):
-    _precedence: ClassVar[int] = _AND
+    _precedence: ClassVar[int] = AND
 
     def _term(self, context: MaskContext) -> Term:
         context, present = placed(context, self._placings())
@@ -396,12 +376,12 @@ class Both(_Pair):
         return self._joint_reach(first, min, jnp.minimum)
 
     def __repr__(self) -> str:
-        return f"{_operand(self.left, _AND)} & {_operand(self.right, _AND + 1)}"
+        return f"{operand(self.left, AND)} & {operand(self.right, AND + 1)}"
 
 
 @pytree
 class Either(_Pair):
-    _precedence: ClassVar[int] = _OR
+    _precedence: ClassVar[int] = OR
 
     def _term(self, context: MaskContext) -> Term:
         context, present = placed(context, self._placings())
@@ -411,19 +391,19 @@ class Either(_Pair):
         return self._joint_reach(first, max, jnp.maximum)
 
     def __repr__(self) -> str:
-        return f"{self.left!r} | {_operand(self.right, _OR + 1)}"
+        return f"{self.left!r} | {operand(self.right, OR + 1)}"
 
 
 @pytree
 class Inverse(Mask):
-    _precedence: ClassVar[int] = _NOT
+    _precedence: ClassVar[int] = NOT
     mask: Mask
 
     def _term(self, context: MaskContext) -> Term:
         return NoneOf((self.mask._term(context),))
 
     def __repr__(self) -> str:
-        return f"~{_operand(self.mask, _NOT)}"
+        return f"~{operand(self.mask, NOT)}"
 
 
 @pytree

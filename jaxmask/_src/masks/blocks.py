@@ -16,8 +16,9 @@ from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes
 from jaxmask._src.core.symbolic import at_most, exceeds, least
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.base import Mask, call_repr
+from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.context import MaskContext
+from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.terms.terms import Listed, Term
 

@@ -12,9 +12,10 @@ import numpy as np
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arguments import Fixed, Flags, Size, Values, size_array
-from jaxmask._src.masks.base import Mask, call_repr
+from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.masks.positional import Prefix
+from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.terms.terms import Term, all_of
 

@@ -10,8 +10,9 @@ from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, INT_MIN, saturating_add
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arguments import Fixed, Size, Values, known_limit, size_array
-from jaxmask._src.masks.base import Mask, Reach, call_repr
+from jaxmask._src.masks.base import Mask, Reach
 from jaxmask._src.masks.context import MaskContext, Placing
+from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.terms.terms import Term, all_of
 
 Align = Literal["bottom_right", "top_left"]

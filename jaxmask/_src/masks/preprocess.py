@@ -15,10 +15,11 @@ from jaxmask._src.core.sizes import saturating_add
 from jaxmask._src.core.symbolic import exceeds
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arguments import Flags, Soundness, Values
-from jaxmask._src.masks.base import CALL, Both, Mask, Positioned, call_repr
+from jaxmask._src.masks.base import Both, Mask, Positioned
 from jaxmask._src.masks.context import MaskContext, Placing
 from jaxmask._src.masks.padding import Padding, padding
 from jaxmask._src.masks.positional import causal
+from jaxmask._src.masks.printing import CALL, call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.terms.terms import Term, all_of
 

@@ -11,8 +11,9 @@ from jaxmask._src.core.pytree import pytree
 from jaxmask._src.core.sizes import INT_MAX, INT_MIN
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arguments import Values
-from jaxmask._src.masks.base import Mask, call_repr
+from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.context import MaskContext, Tokens
+from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.terms.terms import Equal, Term, all_of
 

@@ -62,6 +62,7 @@ def make_block_list(term: Term, rows: int, columns: int, shape: TileShape) -> Bl
         if not isinstance(part, Listed) or part.width is None:
             return part
         first = jnp.ones((1, 1, tile_count(rows, shape.rows) * shape.rows), jnp.int32)
+        first = lax.optimization_barrier(first)
         return Span(first, first - 1, band=(math.inf, -math.inf))
 
     unlisted = jax.tree.map(nothing, clauses, is_leaf=lambda part: isinstance(part, Listed))
