@@ -49,8 +49,8 @@ def paged_attention(
     >>> print(paged_attention(jnp.zeros((1, 1, 1, 1)), keys, values, [[2, 0]], [3]).ravel())
     [3.]
     """
-    table = arguments.clip_to_int32(arguments.integers("page_table", page_table))
-    counts = arguments.clip_to_int32(arguments.integers("lengths", lengths))
+    table = arguments.int32s("page_table", page_table)
+    counts = arguments.int32s("lengths", lengths)
     _check(query, key_pages, value_pages, table, counts)
     key, value = (
         Stored(jnp.asarray(x), None, table, dtype_of(x)) for x in (key_pages, value_pages)

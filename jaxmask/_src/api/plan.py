@@ -103,6 +103,8 @@ def _plan_ahead(mask: Mask, sizes: Sizes, platform: str, on_a_mesh: bool) -> Vis
     shapes = {shape for x in backends for shape in x.tiles_to_plan(platform, visibility)}
     if on_a_mesh and not visibility.is_same_for_all_heads:
         shapes = {shape for shape in shapes if shape.heads == 1}  # Others would join shards.
-    return sealed(lambda x: replace(x, block_lists=tuple(map(x.block_list, sorted(shapes)))))(
-        visibility
-    )
+
+    def with_block_lists(bare: Visibility) -> Visibility:
+        return replace(bare, block_lists=tuple(map(bare.block_list, sorted(shapes))))
+
+    return sealed(with_block_lists)(visibility)

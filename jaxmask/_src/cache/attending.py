@@ -15,7 +15,6 @@ from jaxmask._src.cache.drafts import Tree
 from jaxmask._src.cache.fields import AnyCache, Fields
 from jaxmask._src.cache.storage import Tokens
 from jaxmask._src.core.arrays import default_promotion, is_traced, with_rank
-from jaxmask._src.core.mesh import specs_of
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.core.sizes import INT_MAX, require_batch
 from jaxmask._src.core.symbolic import at_most
@@ -53,9 +52,8 @@ def step(
 
     new, after = storage.write(replace(cache, overflowed=failed), call.key, call.value, valid)
     seen = storage.read(after)
-    if cache.ring and not at_most(
-        tokens, spare
-    ):  # Late tokens have overwritten what early ones see.
+    # Late tokens may have overwritten what early ones see.
+    if cache.ring and not at_most(tokens, spare):
         seen = storage.joined(storage.read(cache), new)
     call, length = call._replace(failed=after.overflowed), cache.appended + tokens
     if tree is None:
@@ -63,10 +61,6 @@ def step(
     seen, ancestors = _in_a_tree(tree, seen, after, cache.appended)
     call = _restated(call, query, new._replace(positions=tree.positions), seen, length, after)
     return call.within(ancestors), replace(after, draft=tree.draft)
-
-
-def specs_after_step(cache: Fields | None, parents: Any) -> Any:
-    return specs_of(cache and replace(cache, draft=None if parents is None else cache.lengths))
 
 
 def reading(cache: Fields, query: Array, call: PositionedCall) -> PositionedCall:
@@ -86,8 +80,10 @@ def reading(cache: Fields, query: Array, call: PositionedCall) -> PositionedCall
 def recalling(memory: Fields, query: Array, call: PositionedCall) -> PositionedCall:
     """The same for cross-attention, where keys go by index and a step's queries have no place."""
     seen, (tokens, heads) = _checked_keys(memory, query, call.mask), query.shape[-3:-1]
-    score_fn = call.options.get("score_fn")
-    reads_i = score_fn is not None and for_renumbering(score_fn, query.dtype, heads).reads_query
+    if (score_fn := call.options.get("score_fn")) is not None:
+        score_fn = for_renumbering(score_fn, query.dtype, heads)
+        call = call._replace(options=call.options | {"score_fn": score_fn})
+    reads_i = score_fn is not None and score_fn.reads_query
     if reads_i or _goes_by_the_query(call.mask):
         raise ValueError(
             f"{'score_fn' if reads_i else f'mask {call.mask!r}'} goes by the query's position, "
@@ -151,10 +147,8 @@ def _check_mask(mask: Mask, query: Array) -> None:
 
 
 def _checked_reach(mask: Mask, cache: Fields) -> Reach:
-    with (
-        jax.ensure_compile_time_eval(),
-        jax.transfer_guard("allow"),
-    ):  # Sizes that are not traced stay known.
+    # Sizes that are not traced stay known.
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         reach = mask._reach(cache.keep_first)
     furthest = 0 if is_traced(reach) else int(np.asarray(reach).max(initial=0))
     if furthest >= (turning := cache.capacity - cache.keep_first):

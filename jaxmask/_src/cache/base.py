@@ -12,11 +12,11 @@ from jaxmask._src.api.call import as_mask
 from jaxmask._src.api.operands import check_operands, dtype_of
 from jaxmask._src.api.positioned_call import PositionedCall
 from jaxmask._src.cache import editing
-from jaxmask._src.cache.attending import reading, specs_after_step, step
+from jaxmask._src.cache.attending import reading, step
 from jaxmask._src.cache.drafts import next_positions
 from jaxmask._src.cache.editing import edited
 from jaxmask._src.cache.fields import Fields
-from jaxmask._src.cache.storage import ready_for, settled, write
+from jaxmask._src.cache.storage import ready_for, settled, specs_after_write, write
 from jaxmask._src.core.mesh import with_auto_axes
 from jaxmask._src.core.modes import with_own_transfers
 from jaxmask._src.masks import arguments
@@ -80,7 +80,7 @@ class Cache(Fields):
         return with_auto_axes(
             compute,
             *given,
-            like=lambda: (spec_of_result(query, key), specs_after_step(cache, parents)),
+            like=lambda: (spec_of_result(query, key), specs_after_write(cache, parents)),
         )
 
     @with_own_transfers
@@ -92,7 +92,7 @@ class Cache(Fields):
     ) -> Self:
         """Appends tokens as `attend` does, without attending."""
         cache = ready_for(self, key)
-        given, specs = (cache, key, value, valid), lambda: specs_after_step(cache, None)
+        given, specs = (cache, key, value, valid), lambda: specs_after_write(cache)
         return with_auto_axes(lambda *args: write(*args)[1], *given, like=specs)
 
     @with_own_transfers
@@ -158,7 +158,7 @@ class Cache(Fields):
         """
         if self.is_memory:
             return self
-        return edited(editing.rewind, self, n, rank=0, like=editing.specs_without_draft)
+        return edited(editing.rewind, self, n, rank=0, like=specs_after_write)
 
     def keep(self, accepted: arguments.Values) -> Self:
         """The cache with only those of the last call's tokens that this `(*batch, T)` flags.
@@ -168,7 +168,7 @@ class Cache(Fields):
         """
         if self.is_memory:
             return self
-        return edited(editing.keep, self, accepted, rank=1, like=editing.specs_without_draft)
+        return edited(editing.keep, self, accepted, rank=1, like=specs_after_write)
 
 
 def map_caches(edit: Callable[..., Cache], tree: _Tree, *others: Any) -> _Tree:

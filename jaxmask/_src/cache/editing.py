@@ -54,10 +54,6 @@ def edited(
     return jax.tree.map(lambda *x: jnp.stack(x), *map(layer, range(len(cache.key))))
 
 
-def specs_without_draft(cache: Fields) -> Any:
-    return specs_of(replace(cache, draft=None))
-
-
 def specs_of_taken(rows: Any, cache: Fields) -> Any:
     """Rows that their axes do not divide are whole."""
     mesh, place = mesh_of((cache, rows)), cache.lengths.ndim - 1
@@ -101,7 +97,7 @@ def _reset(cache: AnyCache, rows: Bool[Array, "*batch"]) -> AnyCache:
 
 
 def rewind(cache: AnyCache, n: Any) -> AnyCache:
-    count = arguments.clip_to_int32(arguments.integers("rewind: n", n))
+    count = arguments.int32s("rewind: n", n)
     count = _for_each_row("rewind: n", count, cache)
     failed = cache.overflowed | storage.checked_layout(cache)
     failed |= branching_rows(cache, cache.lengths - count)
@@ -277,7 +273,7 @@ def _for_each_row(name: str, values: Any, cache: Fields) -> Array:
 
 def _checked_rows(name: str, rows: Any, cache: Fields, rank: int) -> tuple[Array, Array]:
     """Their numbers from the start, and whether they are out of range."""
-    given = arguments.clip_to_int32(arguments.integers(name, rows))
+    given = arguments.int32s(name, rows)
     if given.ndim != rank or not cache.lengths.ndim:
         raise ValueError(
             f"{name} must be {'a list of row numbers' if rank else 'one row number'} for a cache "

@@ -23,7 +23,7 @@ from jaxmask._src.cache.eight_bits import encoded
 from jaxmask._src.cache.fields import EMPTY, LOST, AnyCache, Contents, Fields
 from jaxmask._src.core.arrays import default_promotion, is_traced, round_up
 from jaxmask._src.core.limits import require_operand
-from jaxmask._src.core.mesh import mesh_of
+from jaxmask._src.core.mesh import mesh_of, specs_of
 from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.refusal import refused
 from jaxmask._src.core.symbolic import is_symbolic
@@ -67,6 +67,11 @@ def ready_for(cache: AnyCache, key: Any) -> AnyCache:
         return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*own[: x.ndim])))
 
     return replace(cache, **{name: placed(name, x) for name, x in fields.arrays_of(cache).items()})
+
+
+def specs_after_write(cache: Fields | None, parents: Any = None) -> Any:
+    """The cache's own sharding. It holds a draft only after a call with `parents`."""
+    return specs_of(cache and replace(cache, draft=None if parents is None else cache.lengths))
 
 
 def write(cache: AnyCache, key: Any, value: Any, valid: Values | None) -> tuple[Tokens, AnyCache]:

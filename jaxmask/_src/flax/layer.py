@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.api.call import all_masks, as_flax_bias, as_flax_mask
 from jaxmask._src.api.positioned_call import PositionedCall, count_real
-from jaxmask._src.cache.attending import recalling, specs_after_step, step
+from jaxmask._src.cache.attending import recalling, step
 from jaxmask._src.cache.base import Cache
 from jaxmask._src.cache.drafts import next_positions
 from jaxmask._src.cache.kinds import empty_cache, kind_of
-from jaxmask._src.cache.storage import ready_for
+from jaxmask._src.cache.storage import ready_for, specs_after_write
 from jaxmask._src.core.arrays import accumulator_dtype, default_promotion, is_traced
 from jaxmask._src.core.mesh import with_auto_axes
 from jaxmask._src.core.modes import with_own_transfers
@@ -167,7 +167,7 @@ def attend(
     def specs() -> Any:
         weights: Any = spec_of_result(query, key, of_pairs=True) if with_weights else None
         return LayerResult._make(
-            [spec_of_result(query, key), specs_after_step(cache, parents), weights]
+            [spec_of_result(query, key), specs_after_write(cache, parents), weights]
         )
 
     if positions is None:

@@ -81,6 +81,10 @@ def clip_to_int32(array: Array | np.ndarray) -> Int32[Array, "..."]:
     return jnp.asarray(array.astype(np.int32))
 
 
+def int32s(name: str, values: Any) -> Int32[Array, "..."]:
+    return clip_to_int32(integers(name, values))
+
+
 def size(name: str, value: Any, *, least: int, may_be_open: bool = False) -> Size:
     """A size or length: a Python int, or an array with a value for each sequence of the batch."""
     if may_be_open and value is None:
