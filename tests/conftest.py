@@ -120,10 +120,11 @@ def fresh_start(request):
 
 
 @pytest.fixture
-def on_cpu():
+def on_cpu(request):
     """For tests that run thousands of tiny operations, which a GPU is slow to compile."""
     is_available = "cpu" in (jax.config.jax_platforms or "cpu")
-    with jax.default_device("cpu" if is_available else None):
+    is_wanted = is_available and not request.node.get_closest_marker("gpu")
+    with jax.default_device("cpu" if is_wanted else None):
         yield
 
 

@@ -126,6 +126,13 @@ class BlockList:
         run = jnp.minimum(cursor.run + run_ends.astype(jnp.int32), self.run_stops.shape[3] - 1)
         return Cursor(run, jnp.where(run_ends, self.run_entries[*runs, run], following))
 
+    def next_run(self, where: Where, row_tile: Array, run: Array) -> Cursor:
+        run = jnp.minimum(run + 1, self.run_stops.shape[3] - 1)
+        return Cursor(run, self.run_entries[*self._runs(where, row_tile), run])
+
+    def stop(self, where: Where, row_tile: Array, run: Array) -> Int32[Array, ""]:
+        return self.run_stops[*self._runs(where, row_tile), run]
+
     def _runs(self, where: Where, row_tile: Array) -> Where:
         return *shared_index(self.run_entries, where), row_tile if self.first_runs is None else 0
 

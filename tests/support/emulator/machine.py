@@ -26,14 +26,21 @@ def _run_blocks(program, blocks, memory, shared_bytes):
     for parameter, buffer in program.buffers.items():
         registers[parameter] = np.full(block.size, memory.pointers[buffer])
     places, end = np.zeros(block.size, int), len(program.segments)
-    sizes = {"thread": 1, "warp": 32, "block": program.threads}
+    at_barrier = np.array([x.together == "block" for x in program.segments] + [False])
     while len(waiting := np.unique(places[places < end])):
-        for place in waiting:
-            size = sizes[(segment := program.segments[place]).together]
+        for place in waiting[~at_barrier[waiting]]:
+            size = 32 if (segment := program.segments[place]).together == "warp" else 1
             if (ready := (places == place).reshape(-1, size).all(1)).any():
                 break
         else:
-            raise Fault("threads wait for others that never come")
+            # A block's warps may meet at different barriers, but a warp's threads may not.
+            warps = places.reshape(len(blocks), -1, 32)
+            met = (at_barrier[warps] & (warps == warps[..., :1])).all((1, 2))
+            if not met.any():
+                raise Fault("threads wait for others that never come")
+            shared.barrier(np.flatnonzero(met))
+            warps[met] += 1
+            continue
         group = _Group(np.flatnonzero(ready.repeat(size)), registers, memory, shared)
         places[group.threads] = place + 1
         for instruction in segment.instructions:
@@ -186,10 +193,8 @@ class _Group:
         values[reads] = self._memory.read(self.threads[reads], source[reads], size)
         return self._shared.start_copy(self.threads[chosen], to[chosen], values[chosen])
 
-    def _do_bar(self, options, operands, _):
-        if "warp" not in options:
-            assert operands == ["0"], "a barrier of fewer than all threads"
-            self._shared.barrier(self.threads)
+    def _do_bar(self, options, *_):
+        assert "warp" in options
 
     def _do_elect(self, *_):
         return [np.zeros(len(self.threads), np.uint32), self.threads % 32 == 0]

@@ -76,8 +76,7 @@ class SharedMemory:
         items, index = self._used(threads, addresses, values.itemsize, is_write=True)
         items[index] = values
 
-    def barrier(self, threads):
-        blocks = threads[:: self._threads] // self._threads
+    def barrier(self, blocks):
         self._readers[blocks] = self._writers[blocks] = _NOBODY
 
     def start_copy(self, threads, addresses, values):

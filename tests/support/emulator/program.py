@@ -21,7 +21,7 @@ class Segment(NamedTuple):
     """Threads run it from start to end. Only the last instruction may branch."""
 
     instructions: list[Instruction]
-    together: str  # Who must all have arrived: a "thread", a "warp" or a "block".
+    together: str  # Who must all have arrived: a "thread", a "warp" or, at a barrier, a "block".
 
 
 class Program(NamedTuple):
@@ -46,7 +46,7 @@ class Program(NamedTuple):
             instruction = _parsed(statement)
             cut += [[]] * (bool(cut[-1]) and _is_barrier(instruction))
             cut[-1].append(instruction)
-            cut += [[]] * (instruction.name in ("bra", "ret"))
+            cut += [[]] * (instruction.name in ("bra", "ret") or _is_barrier(instruction))
         segments = [Segment(part, _together(part)) for part in cut]
         threads = int(re.search(r"\.maxntid (\d+)", head)[1])
         loads = dict(re.findall(r"ld\.param\S+\s+(%\w+), (\[\w+\])", body))
@@ -65,7 +65,7 @@ def _parsed(statement):
 
 
 def _is_barrier(instruction):
-    return instruction.name == "bar" and "warp" not in instruction.options
+    return instruction.text == "bar.sync 0"
 
 
 def _together(instructions):

@@ -67,13 +67,28 @@ class OnlineSoftmax:
         return cls(fragments.per_row_of(LOWEST), zeros, anchors, tally, max_weight)
 
     def update_max(
-        self, scores: Pairs, greatest: PerRow, sums: Sums | None, scorer: Scorer, tile: Tile
+        self,
+        scores: Pairs,
+        greatest: PerRow,
+        sums: Sums | None,
+        scorer: Scorer,
+        tile: Tile,
+        *,
+        is_partial: bool = False,
     ) -> tuple[Self, Pairs, Sums | None]:
-        """Follows a tile's `greatest` scores. Gives the scores for `add`, and the rescaled sums."""
-        # Each row by its own scores, so that keys which only its neighbours see change no bit.
-        rises = (greatest - self.row_max) * scorer.to_level > (0 if sums is None else scorer.slack)
+        """Follows a tile's `greatest` scores. Gives the scores for `add`, and the rescaled sums.
+
+        If it `is_partial`, each thread has the greatest of its own columns, which takes no shuffle.
+        """
+
+        def rises_to(x: PerRow) -> Bool[Array, "rows"]:
+            # Each row by its own scores, so that keys which only its neighbours see change no bit.
+            return (x - self.row_max) * scorer.to_level > (0 if sums is None else scorer.slack)
+
+        known = greatest, rises_to(greatest)
 
         def rescaled(scores: Pairs, sums: Sums | None) -> tuple[Self, Pairs, Sums | None]:
+            greatest, rises = (x := scores.max(axis=1), rises_to(x)) if is_partial else known
             row_max, anchors = jnp.where(rises, greatest, self.row_max), self.anchors
             rescale = jnp.exp2((self.row_max - row_max) * scorer.to_level)
             if anchors is not None:
@@ -88,7 +103,7 @@ class OnlineSoftmax:
         if sums is None:
             return rescaled(scores, sums)
         # Most tiles need none of that.
-        must_rescale = rises | self._must_move(scorer) if scorer.may_be_far else rises
+        must_rescale = known[1] | self._must_move(scorer) if scorer.may_be_far else known[1]
         is_needed = intrinsics.any_in_warp(must_rescale)
         return lax.cond(is_needed, rescaled, lambda *same: (self, *same), scores, sums)
 

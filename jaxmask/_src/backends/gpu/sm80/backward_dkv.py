@@ -6,7 +6,8 @@ transposed: rows are keys. For dQ, the warps swap their score gradients through 
 
 import functools
 import operator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,13 +31,18 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import Item, TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import buffer, contents
 from jaxmask._src.backends.gpu.sm80.key_stream import bands_of, own_tiles
-from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Prefetch
 from jaxmask._src.backends.gpu.sm80.query_stream import QueryStream, Visit
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import PerQuery
 from jaxmask._src.planning.block_list import BlockList, column_tile
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
+
+OLD = SHARE = False
+AT = 0
+_DK, _DV = range(2)
+_Totals = dict[int, mma.Bands]  # Those of dK and dV that a warpgroup sums.
 
 
 class DqAccumulator(NamedTuple):
@@ -64,13 +70,8 @@ class _Refs(NamedTuple):
     jobs: Ref | None  # Of a `SplitSchedule`.
     scoring: Scoring
     d_scores: Ref  # This and the next are for swapping.
-    weights: Ref | None
+    mailboxes: Ref | None
     gradients: tuple[Ref, Ref]
-
-
-class _Totals(NamedTuple):
-    dk: mma.Bands
-    dv: mma.Bands
 
 
 def backward_dkv(
@@ -84,7 +85,6 @@ def backward_dkv(
     (_, k, v, _, _), block_list = inputs, visibility.block_list(tiling.shape(by_key=True))
     order = TileScheduler.of(inputs.q, k, block_list)
     splits = dq and SplitSchedule.of(order, block_list, inputs)
-    swapped = buffer(tiling.rows, tiling.columns, dtype=k.dtype)
     refs = _Refs(
         own=(k, v),
         buffers=[buffer(tiling.rows, x.shape[3], dtype=x.dtype) for x in (k, v)],
@@ -93,8 +93,10 @@ def backward_dkv(
         block_list=block_list,
         jobs=splits and splits.jobs,
         scoring=laid_out(scoring, block_list.shape),
-        d_scores=swapped,
-        weights=swapped if tiling.is_wide else None,
+        d_scores=buffer(tiling.rows, tiling.columns, dtype=k.dtype),
+        mailboxes=plgpu.SMEM((tiling.bands, tiling.columns // 8, 512), jnp.float32)
+        if tiling.has_roles
+        else None,
         gradients=(output_like(k), output_like(v)),
     )
 
@@ -125,111 +127,181 @@ class _Kernel(NamedTuple):
     dq: DqAccumulator | None
 
     def run(self, split: Split | None) -> None:
-        refs, tiling = self.refs, self.tiling
+        if not self.tiling.has_roles:
+            return self._sum(split, (_DK, _DV), self._step, self._add_dq_and_drift)
+        lax.cond(
+            lax.axis_index("warpgroup") == 0,
+            lambda: self._sum(split, (_DV,), self._step_for_dv if OLD else self._new_dv, self._add_dq_and_drift if SHARE else self._add_drift, copiers=1),
+            lambda: self._sum(split, (_DK,), self._step_for_dk if OLD else self._new_dk, self._add_dq, copiers=0),
+        )
+
+    def _sum(
+        self,
+        split: Split | None,
+        wanted: tuple[int, ...],
+        step: Callable[..., _Totals],
+        afterwards: Callable[[Visit], None],
+        copiers: int | None = None,
+    ) -> None:
+        """Takes all steps, and writes the `wanted` gradients."""
+        refs, kv_heads = self.refs, self.refs.own[0].shape[2]
         own = own_tiles(self.item, refs.real_keys, refs.own, refs.buffers)
-        zeros = ([matrix_of(0, self._part(x.shape[3]).size)] * tiling.bands for x in refs.own)
+        zeros = {n: [matrix_of(0, refs.own[n].shape[3])] * self.tiling.bands for n in wanted}
 
         def along(pipeline: Pipeline[Visit], totals: _Totals) -> _Totals:
-            step = self._wide_step if tiling.is_wide else self._step
-            return pipeline.run(step, totals, self.dq and self._add_dq)
+            return pipeline._replace(copiers=copiers).run(step, totals, self.dq and afterwards)
 
-        kv_heads = refs.own[0].shape[2]
         stream = functools.partial(refs.stream.each_pipeline, refs.block_list, self.item, kv_heads)
-        dk, dv = stream(own, split, along, _Totals(*zeros))
-        self._write(_Totals([x * self.scorer.scale for x in dk], dv), split)
+        totals = stream(own, split, along, zeros)
+        if _DK in totals:
+            totals[_DK] = [x * self.scorer.scale for x in totals[_DK]]
+        self._write(totals, split)
 
-    def _part(self, size: int) -> Any:
-        """The warpgroup's share of a step's queries, or of a head's dims."""
-        if not self.tiling.is_wide:
-            return pl.ds(0, size)
-        return pl.ds(lax.axis_index("warpgroup") * (size // 2), size // 2)
-
-    def _step(self, visit: Visit, totals: _Totals, q: Ref, d_out: Ref, stats: Ref) -> _Totals:
+    def _step(self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref) -> _Totals:
+        q, d_out, stats = tiles
         gradients = self._gradients(visit, stats)
-        weights, slopes = self._weights(visit, gradients, q)
-        dv = mma.accumulate(totals.dv, weights, d_out)  # Now, so that they free their registers.
-        d_scores = self._d_scores(gradients, slopes, d_out)
+        weights, slopes = self._weights(visit, gradients, prefetch, q)
+        rounded = [x.astype(q.dtype) for x in weights]
+        dv = mma.accumulate(totals[_DV], rounded, d_out)  # Now, so that they free their registers.
+        d_scores = self._d_scores(gradients, slopes, self._centred(gradients, d_out))
         if self.dq is not None:
-            self._swap(d_scores, self.refs.d_scores)
-        return _Totals(mma.accumulate(totals.dk, d_scores, q), dv)
+            if self.tiling.stages > 1:
+                threads.meet()  # The last step's have been read.
+            self._swap(d_scores)
+        return {_DK: mma.accumulate(totals[_DK], d_scores, q), _DV: dv}
 
-    def _wide_step(self, visit: Visit, totals: _Totals, q: Ref, d_out: Ref, stats: Ref) -> _Totals:
-        """A warpgroup scores half of the queries, and then sums all into half of the dims."""
-        refs, queries = self.refs, self._part(self.tiling.columns)
+    def _new_dv(self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref) -> _Totals:
+        q, d_out, stats = tiles
+        weights, slopes = self._weights(visit, self._gradients(visit, stats), prefetch if AT == 0 else lambda: None, q)
+        for n, bands in enumerate(zip(*slopes, strict=True)):
+            if n:
+                threads.meet()
+            for band, mailbox in zip(bands, self._mailboxes(), strict=True):
+                stores.post(band, mailbox)
+            AT == 1 and prefetch()
+            threads.meet()
+        AT == 2 and prefetch()
+        return {_DV: mma.accumulate(totals[_DV], [x.astype(q.dtype) for x in weights], d_out)}
+
+    def _new_dk(self, visit: Visit, totals: _Totals, _: Prefetch, *tiles: Ref) -> _Totals:
+        q, d_out, stats = tiles
+        gradients, slopes = self._gradients(visit, stats), []
+        centred = self._centred(gradients, d_out)
+        for n in range(1 + len(self.operands.wanted)):
+            if n:
+                threads.meet()
+            threads.meet()
+            slopes.append([stores.collect(x) for x in self._mailboxes()])
+        d_scores = self._d_scores(gradients, list(zip(*slopes, strict=True)), centred)
+        if self.dq is not None:
+            self._swap(d_scores)
+        return {_DK: mma.accumulate(totals[_DK], d_scores, q)}
+
+    def _step_for_dv(
+        self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref
+    ) -> _Totals:
+        q, d_out, stats = tiles
         gradients = self._gradients(visit, stats)
-        weights, slopes = self._weights(visit, gradients, q.at[queries])
-        self._swap(weights, refs.weights)
-        self._swap(self._d_scores(gradients, slopes, d_out.at[queries]), refs.d_scores)
+        weights, slopes = self._weights(visit, gradients, prefetch, q)
         threads.meet()
-        q, d_out = (x.at[:, self._part(x.shape[1])] for x in (q, d_out))
-        dv = mma.accumulate(totals.dv, contents(refs.weights), d_out)
-        return _Totals(mma.accumulate(totals.dk, contents(refs.d_scores), q), dv)
+        self._swap(self._d_scores(gradients, slopes, map(stores.collect, self._mailboxes())))
+        threads.meet()
+        return {_DV: mma.accumulate(totals[_DV], [x.astype(q.dtype) for x in weights], d_out)}
+
+    def _step_for_dk(self, visit: Visit, totals: _Totals, _: Prefetch, *tiles: Ref) -> _Totals:
+        q, d_out, stats = tiles
+        centred = self._centred(self._gradients(visit, stats), d_out)
+        for band, mailbox in zip(centred, self._mailboxes(), strict=True):
+            stores.post(band, mailbox)
+        threads.meet()
+        threads.meet()  # In between, the other warpgroup has made the score gradients.
+        return {_DK: mma.accumulate(totals[_DK], contents(self.refs.d_scores), q)}
+
+    @property
+    def _drifts(self) -> bool:
+        return self.refs.d_scores.dtype != jnp.float32
+
+    def _mailboxes(self) -> list[Ref]:
+        return [self.refs.mailboxes.at[n] for n in range(self.tiling.bands)]
 
     def _gradients(self, visit: Visit, stats: Ref) -> list[TileGradient]:
         """One for each of the warpgroup's bands."""
-        tiling, queries = self.tiling, self._part(self.tiling.columns)
-        first = column_tile(visit.cursor.entry) * tiling.columns + queries.start
-        where, (_, bands) = (self.item.sequence, visit.head), bands_of(self.item, tiling)
-        tiles = (Tile(where, band.first_row, first, queries.size, by_key=True) for band in bands)
-        writer = lax.axis_index("warpgroup") if tiling.is_wide else 0
-        own = stats.at[:, queries]
-        return [TileGradient(self.scorer, self.operands, writer, tile, own) for tile in tiles]
+        width, where = self.tiling.columns, (self.item.sequence, visit.head)
+        first, (_, bands) = column_tile(visit.walk.entry) * width, bands_of(self.item, self.tiling)
+        tiles = (Tile(where, band.first_row, first, width, by_key=True) for band in bands)
+        return [TileGradient(self.scorer, self.operands, 0, tile, stats) for tile in tiles]
 
     def _own(self) -> list[Ref]:
         """The warpgroup's keys and values."""
         return [contents(x).at[bands_of(self.item, self.tiling)[0]] for x in self.refs.buffers]
 
     def _weights(
-        self, visit: Visit, gradients: list[TileGradient], q: Ref
+        self, visit: Visit, gradients: list[TileGradient], prefetch: Prefetch, q: Ref
     ) -> tuple[mma.Bands, list[list[Array]]]:
-        """The rounded weights, and their slopes."""
-        masks = [TileMask(self.refs.block_list, x.tile, visit.cursor.entry) for x in gradients]
+        """With their slopes."""
+        masks = [TileMask(self.refs.block_list, x.tile, visit.walk.entry) for x in gradients]
         bands = zip(gradients, mma.dots(self._own()[0], q), masks, strict=True)
-        both = [
-            x.weigh(products, mask, x.stat(LEVEL), x.is_shifted()) for x, products, mask in bands
-        ]
-        return [weights.astype(q.dtype) for weights, _ in both], [slopes for _, slopes in both]
+        level, is_shifted = functools.partial(gradients[0].stat, LEVEL), gradients[0].is_shifted()
+        prefetch()
+        both = [x.weigh(products, mask, level(), is_shifted) for x, products, mask in bands]
+        return [weights for weights, _ in both], [slopes for _, slopes in both]
+
+    def _centred(self, gradients: list[TileGradient], d_out: Ref) -> mma.Bands:
+        """The weights' gradient, less `delta`."""
+        return mma.dots(self._own()[1], d_out, [gradients[0].stat(MINUS_DELTA)] * len(gradients))
 
     def _d_scores(
-        self, gradients: list[TileGradient], slopes: list[list[Array]], d_out: Ref
+        self, gradients: list[TileGradient], slopes: list[list[Array]], centred: Iterable[Array]
     ) -> mma.Bands:
-        """Gives them rounded, and adds up what shows dQ's drift."""
+        """Gives them rounded. Where their sums are not known, it adds up what rounding did."""
         minus_delta, tile = functools.partial(gradients[0].stat, MINUS_DELTA), gradients[0].tile
-        centred = mma.dots(self._own()[1], d_out, [minus_delta()] * len(gradients))
         bands = zip(gradients, slopes, centred, strict=True)
         unrounded = [gradient.of_products(own, x, minus_delta) for gradient, own, x in bands]
-        d_scores = [x.astype(d_out.dtype) for x in unrounded]
-        if self.dq is not None and d_out.dtype != jnp.float32:
+        d_scores = [x.astype(self.refs.d_scores.dtype) for x in unrounded]
+        if self.dq and self._drifts and not self.scorer.has_known_sums:
             drifts = map(functools.partial(drift, self.scorer), unrounded, d_scores)
             row_sums = self.dq.row_sums.at[*tile.where, tile.columns]
             stores.add_column_sums(functools.reduce(operator.add, drifts), row_sums)
         return d_scores
 
-    def _swap(self, bands: mma.Bands, buffer: Ref) -> None:
-        (mine, _), queries = bands_of(self.item, self.tiling), self._part(self.tiling.columns)
-        for n, band in enumerate(bands):
-            stores.to_shared(band, buffer.at[pl.ds(mine.start + n * ROWS, ROWS), queries])
+    def _swap(self, d_scores: mma.Bands) -> None:
+        mine, _ = bands_of(self.item, self.tiling)
+        for n, band in enumerate(d_scores):
+            stores.to_shared(band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, ROWS)])
+
+    def _add_dq_and_drift(self, visit: Visit) -> None:
+        self._add_drift(visit)
+        self._add_dq(visit)
+
+    def _add_drift(self, visit: Visit) -> None:
+        assert self.dq is not None
+        if self._drifts and self.scorer.has_known_sums:
+            width = self.tiling.columns
+            queries = pl.ds(column_tile(visit.walk.entry) * width, width)
+            row_sums = self.dq.row_sums.at[self.item.sequence, visit.head, queries]
+            mma.add_column_sums(contents(self.refs.d_scores), row_sums)
 
     def _add_dq(self, visit: Visit) -> None:
         assert self.dq is not None
-        groups = self.tiling.columns // 8
-        queries = pl.ds(column_tile(visit.cursor.entry) * groups, groups)
+        tiling, groups = self.tiling, self.tiling.columns // 8
+        queries = pl.ds(column_tile(visit.walk.entry) * groups, groups)
         blocks = self.dq.blocks.at[self.item.sequence, visit.head, queries]
-        mma.add_to_global(contents(self.refs.buffers[0]), contents(self.refs.d_scores), blocks)
+        factors = map(contents, (self.refs.buffers[0], self.refs.d_scores))
+        mma.add_to_global(*factors, blocks, 1 if tiling.has_roles and not SHARE else tiling.warpgroups)
 
     def _write(self, totals: _Totals, split: Split | None) -> None:
         (mine, tiles), (sequence, head, _) = bands_of(self.item, self.tiling), self.item
 
         def store() -> None:
-            for bands, out in zip(totals, self.refs.gradients, strict=True):
-                own = out.at[sequence, :, head, self._part(out.shape[3])]
+            for n, bands in totals.items():
+                own = self.refs.gradients[n].at[sequence, :, head]
                 for total, tile in zip(bands, tiles, strict=True):
                     stores.to_global(total, own, tile.first_row)
 
         def add(destinations: tuple[Ref, ...]) -> None:
-            for bands, out in zip(totals, destinations, strict=True):
-                for n, total in enumerate(bands):
-                    rows = pl.ds(mine.start + n * ROWS, ROWS)
-                    plgpu.atomic_add(out.at[rows, self._part(out.shape[1])], total)
+            for n, bands in totals.items():
+                for band, total in enumerate(bands):
+                    rows = pl.ds(mine.start + band * ROWS, ROWS)
+                    plgpu.atomic_add(destinations[n].at[rows], total)
 
         store() if split is None else lax.cond(split.out_of == 1, store, lambda: add(split.totals))

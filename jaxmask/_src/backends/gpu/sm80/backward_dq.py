@@ -21,9 +21,10 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma, stores
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import PerQuery
-from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
+from jaxmask._src.planning.block_list import BlockList, column_tile
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
@@ -74,12 +75,14 @@ def backward_dq(
         is_shifted = first.is_shifted()
 
         def step(
-            cursor: Cursor, totals: tuple[Array, Array], k: Ref, v: Ref
+            walk: Walk, totals: tuple[Array, Array], prefetch: Prefetch, k: Ref, v: Ref
         ) -> tuple[Array, Array]:
-            tile = band._replace(first_column=column_tile(cursor.entry) * tiling.columns)
-            mask = TileMask(refs.block_list, tile, cursor.entry)
+            tile = band._replace(first_column=column_tile(walk.entry) * tiling.columns)
+            mask = TileMask(refs.block_list, tile, walk.entry)
             gradient = first._replace(tile=tile)
-            _, slopes = gradient.weigh(mma.dots(queries, k)[0], mask, level, is_shifted)
+            (products,) = mma.dots(queries, k)
+            prefetch()
+            _, slopes = gradient.weigh(products, mask, level, is_shifted)
             centred = mma.dots(d_outs, v)[0] + minus_delta
             d_scores = gradient.of_products(slopes, centred, lambda: minus_delta)
             (dq, row_sums), rounded = totals, d_scores.astype(k.dtype)

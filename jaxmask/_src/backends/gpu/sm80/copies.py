@@ -12,7 +12,6 @@ from operator import or_
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
@@ -63,8 +62,8 @@ class Copy(NamedTuple):
     may_have_padding: Array | bool = True
     is_operand: bool = True  # Of an MMA.
 
-    def start(self) -> None:
-        share, length = _Share.of(self.destination), self.source.shape[0]
+    def start(self, warpgroups: int) -> None:
+        share, length = _Share.of(self.destination, warpgroups), self.source.shape[0]
         is_ragged = length % share.rows != 0
 
         def copy(_: Any, source: Memory, destination: Memory, first: Number, *flags: Any) -> None:
@@ -84,11 +83,11 @@ class Copy(NamedTuple):
         types = INPUT, REF, NUMBER, *(INPUT, NUMBER)[: len(flags)]
         inline(copy, types)(self.source, self.destination, jnp.int32(self.first_row), *flags)
 
-    def settle(self) -> None:
+    def settle(self, warpgroups: int) -> None:
         """Makes the terms. It needs only the thread's own copies to have landed."""
         if self.destination.dtype != jnp.float32 or not self.is_operand:
             return
-        share = _Share.of(self.destination)
+        share = _Share.of(self.destination, warpgroups)
 
         def split(_: Any, tile: Memory) -> None:
             with share.place() as (row, byte):
@@ -107,9 +106,9 @@ class _Share(NamedTuple):
     acrosses: range
 
     @classmethod
-    def of(cls, tile: Ref) -> "_Share":
+    def of(cls, tile: Ref, warpgroups: int) -> "_Share":
         rows, chunks = tile.shape[0], tile.shape[1] * tile.dtype.itemsize // CHUNK
-        count = 128 * lax.axis_size("warpgroup")
+        count = 128 * warpgroups
         in_row = math.gcd(chunks, pl.next_power_of_2(max(8, count // rows)))
         downs, acrosses = range(0, rows, count // in_row), range(0, chunks * CHUNK, in_row * CHUNK)
         return cls(rows, in_row, downs, acrosses)

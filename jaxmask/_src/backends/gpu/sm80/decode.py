@@ -20,10 +20,11 @@ from jaxmask._src.backends.gpu.sm80 import stores
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.forward import Attention, Band
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream
+from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Attended, Inputs
 from jaxmask._src.core.arrays import tile_count
-from jaxmask._src.planning.block_list import Cursor, TileShape
+from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.scores.scoring import Scoring
 
 _RESIDENT_BLOCKS = 2
@@ -65,9 +66,12 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS, 8), 0, layout=MATRIX).max(axis=1)
         has_rows = intrinsics.any_in_warp(first_row + row < call.packing.rows)
 
-        def step(cursor: Cursor, bands: list[Band], k: Ref, v: Ref) -> list[Band]:
+        def step(walk: Walk, bands: list[Band], prefetch: Prefetch, *tiles: Ref) -> list[Band]:
             """A warp without rows only copies."""
-            return lax.cond(has_rows, lambda x: attention.step(cursor, x, k, v), lambda x: x, bands)
+            prefetch()
+            return lax.cond(
+                has_rows, lambda: attention.step(walk, bands, lambda: None, *tiles), lambda: bands
+            )
 
         pipeline = refs.stream.pipeline(block_list, real, item, kv_heads, [own], steps)
         ((softmax, sums),) = pipeline.run(step, attention.start(v))

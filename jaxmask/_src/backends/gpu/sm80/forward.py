@@ -16,12 +16,13 @@ from jaxmask._src.backends.gpu.common.softmax import Finished, OnlineSoftmax, we
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
-from jaxmask._src.backends.gpu.sm80 import mma, stores
+from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Attended, Inputs
-from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
+from jaxmask._src.planning.block_list import BlockList, column_tile
 from jaxmask._src.scores.scoring import Scoring
 
 
@@ -88,14 +89,17 @@ class Attention(NamedTuple):
         softmax = OnlineSoftmax.start(self.scorer, max_weight, always_tallies=True)
         return [Band(softmax, matrix_of(0, v.shape[3]))] * len(self.tiles)
 
-    def step(self, cursor: Cursor, bands: list[Band], k: Ref, v: Ref) -> list[Band]:
-        first_key, scorer = column_tile(cursor.entry) * k.shape[0], self.scorer
+    def step(self, walk: Walk, bands: list[Band], prefetch: Prefetch, k: Ref, v: Ref) -> list[Band]:
+        first_key, scorer = column_tile(walk.entry) * k.shape[0], self.scorer
         tiles = [tile._replace(first_column=first_key) for tile in self.tiles]
-        masks = [TileMask(self.block_list, tile, cursor.entry) for tile in tiles]
+        masks = [TileMask(self.block_list, tile, walk.entry) for tile in tiles]
+        products = mma.dots(self.queries, k)
+        prefetch()
 
         def rescale(band: Band, products: Array, tile: Tile, mask: TileMask) -> Any:
             scores = mask.apply(scorer.scores(products, tile))
-            return band.softmax.update_max(scores, scores.max(axis=1), band.sums, scorer, tile)
+            own = threads.own_maxes(scores)
+            return band.softmax.update_max(scores, own, band.sums, scorer, tile, is_partial=True)
 
         def weigh(softmax: OnlineSoftmax, scores: Array, tile: Tile) -> tuple[OnlineSoftmax, Array]:
             softmax, weights = softmax.add(scores, scorer, tile)
@@ -103,7 +107,7 @@ class Attention(NamedTuple):
             return softmax.count(rounded, mma.add_row_sums), rounded
 
         # All branches come first, so that the exponentials can run between the MMAs.
-        rescaled = map(rescale, bands, mma.dots(self.queries, k), tiles, masks)
+        rescaled = map(rescale, bands, products, tiles, masks)
         softmaxes, scores, sums = zip(*rescaled, strict=True)
         softmaxes, weights = zip(*map(weigh, softmaxes, scores, tiles), strict=True)
         return list(map(Band, softmaxes, mma.accumulate(sums, weights, v)))

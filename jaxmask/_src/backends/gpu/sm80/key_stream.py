@@ -13,10 +13,10 @@ from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
-from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.core.arrays import shared_index
-from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile, must_check
+from jaxmask._src.planning.block_list import BlockList, column_tile, must_check
 
 
 class KeyStream(NamedTuple):
@@ -36,14 +36,14 @@ class KeyStream(NamedTuple):
         heads: int,
         own: Sequence[Copy],
         split: tuple[Array, Array] | None = None,
-    ) -> Pipeline[Cursor]:
+    ) -> Pipeline[Walk]:
         """For an item of one of the `heads`. A `split` is a first step and a number of steps."""
         kv_head = lax.div(item.head, jnp.int32(heads // self.sources[0].shape[2]))
         row, flags = (item.where, item.tile), flags_of(real, (item.sequence, kv_head))
 
-        def streamed(cursor: Cursor, slot: Array) -> list[Copy]:
-            first = column_tile(cursor.entry) * block_list.shape.columns
-            padding = flags, must_check(cursor.entry)
+        def streamed(walk: Walk, slot: Array) -> list[Copy]:
+            first = column_tile(walk.entry) * block_list.shape.columns
+            padding = flags, must_check(walk.entry)
             return [
                 Copy(x.at[item.sequence, :, kv_head], first, contents(to.at[slot]), *padding)
                 for x, to in zip(self.sources, self.buffers, strict=True)
@@ -51,8 +51,9 @@ class KeyStream(NamedTuple):
 
         first = block_list.start(*row) if split is None else block_list.seek(*row, split[0])
         steps = block_list.steps(*row) if split is None else split[1]
-        advance = functools.partial(block_list.advance, *row)
-        return Pipeline(self.buffers[0].shape[0], steps, first, advance, streamed, own)
+        walk = Walk.at(block_list, row, first)
+        advance = functools.partial(Walk.advance, block_list=block_list, row=row)
+        return Pipeline(self.buffers[0].shape[0], steps, walk, advance, streamed, own)
 
 
 def flags_of(real: Ref | None, where: tuple[Array, Array]) -> Ref | None:

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend.mlir import ir
@@ -29,6 +28,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
 )
 from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address, pitch
+from jaxmask._src.core.device import capability, default_device
 
 Bands: TypeAlias = Sequence[Float[Array, "rows columns"]]
 # A warp's sums: for each 16 rows and each 8 columns, a thread's four numbers.
@@ -37,6 +37,7 @@ _Sums: TypeAlias = np.ndarray
 _Operand: TypeAlias = Callable[[int, int], Sequence[Sequence[Register]]]
 _SIDE = 16
 _FRESH_COLUMNS = 32
+_MOST_SUMS = 64 * 32  # That a warp holds beside dK or dV.
 
 
 def dots(left: Ref, right: Ref, start: Bands | None = None) -> list[Float[Array, "rows columns"]]:
@@ -95,28 +96,30 @@ def _added(totals: Sequence[Any], left: _Operand, right: _Operand, depth: int, d
     return [filled(ir.F32Type.get(), totals[0].shape, MATRIX, x.tolist()) for x in sums]
 
 
-def add_to_global(left: Ref, right: Ref, totals: Ref) -> None:
-    """Adds `left.T @ right` atomically, shared out over the block's warps. See `from_blocks`."""
-    (depth, dim), columns = left.shape, right.shape[1]
-    warps = WARPS * lax.axis_size("warpgroup")
+def add_to_global(left: Ref, right: Ref, totals: Ref, warpgroups: int) -> None:
+    """Adds `left.T @ right` atomically, shared out over so many warpgroups. See `from_blocks`."""
+    (depth, dim), columns, warps = left.shape, right.shape[1], WARPS * warpgroups
     # A warp reads least for a part that is square.
     cuts = [n for n in (1, 2, 4, 8) if not (warps % n or dim % (_SIDE * n))]
     cuts = [n for n in cuts if columns * n % (warps * LANES) == 0]
     down = min(cuts, key=lambda n: dim // n + columns * n // warps)
-    height, width = dim // down, columns * down // warps
+    height, width, together = dim // down, columns * down // warps, _added_together()
+    sides, at_once = height // _SIDE, _MOST_SUMS // (_SIDE * width)
 
     def add(_: Any, left: Memory, right: Memory, totals: Memory) -> None:
-        thread = thread_in_block()
+        thread, zero = thread_in_block() & 32 * warps - 1, mgpu.c(0, ir.F32Type.get())
         row, column = (thread >> 5 & down - 1) * height, (thread >> 4 + down.bit_length()) * width
-        a = _shared(left, row, _SIDE, is_left=True, is_transposed=True)
         b = _shared(right, column, _SIDE, width, is_transposed=True)
-        zero = mgpu.c(0, ir.F32Type.get())
-        sums = np.array([[[zero] * 4] * (width // LANES)] * (height // _SIDE), object)
-        _multiply(sums, a, b, depth, right.type.element_type)
-        own = address(totals, column >> 3, (row * 8 + (thread & 3) * 8 + (thread >> 2 & 7)) * 4)
-        for m, n, place in np.ndindex(sums.shape):
-            ptx = f"red.global.add.f32 [$0 + {n * pitch(totals) + (4 * m + place) * 128}], $1;"
-            run(ptx, own, sums[m, n, place])
+        lane = (thread & 3) * 8 + (thread >> 2 & 7)
+        own = address(totals, column >> 3, (row * 8 + lane * together) * 4)
+        for first in range(0, sides, at_once):
+            a = _shared(left, row + first * _SIDE, _SIDE, is_left=True, is_transposed=True)
+            sums = np.array([[[zero] * 4] * (width // LANES)] * min(at_once, sides - first), object)
+            _multiply(sums, a, b, depth, right.type.element_type)
+            for m, n, place in np.ndindex(*sums.shape[:2], 4 // together):
+                to = f"[$0 + {n * pitch(totals) + (4 * (first + m) + place) * 128}]"
+                what = f"f32 {to}, $1" if together == 1 else f"v4.f32 {to}, {{$1, $2, $3, $4}}"
+                run(f"red.global.add.{what};", own, *sums[m, n, place : place + together])
 
     inline(add, (REF, REF, REF))(left, right, totals)
 
@@ -124,8 +127,36 @@ def add_to_global(left: Ref, right: Ref, totals: Ref) -> None:
 def from_blocks(totals: Float[Array, "*lead groups 8*dim"]) -> Float[Array, "*lead 8*groups dim"]:
     """The transpose of what `add_to_global` summed. In its order, a warp adds to whole lines."""
     *lead, groups, size = totals.shape
-    blocks = totals.reshape(-1, size // 64, 2, 4, 8)
-    return blocks.transpose(0, 3, 2, 1, 4).reshape(*lead, 8 * groups, size // 8)
+    if _added_together() == 1:
+        blocks = totals.reshape(-1, size // 64, 2, 4, 8).transpose(0, 3, 2, 1, 4)
+    else:
+        blocks = totals.reshape(-1, size // 128, 4, 8, 2, 2).transpose(0, 2, 5, 1, 4, 3)
+    return blocks.reshape(*lead, 8 * groups, size // 8)
+
+
+def _added_together() -> int:
+    """How many numbers one atomic add takes."""
+    return 4 if capability(default_device()) >= (9, 0) else 1
+
+
+def add_column_sums(tile: Ref, totals: Ref) -> None:
+    """Adds those of a 16-bit tile atomically. The block's first warps take 16 columns each."""
+    depth, columns = tile.shape
+
+    def add(_: Any, tile: Memory, totals: Memory) -> None:
+        thread, dtype = thread_in_block(), tile.type.element_type
+        first = (thread >> 5) * _SIDE
+        with mgpu.when(threads.value(first < columns)):
+            ones = [threads.words(mgpu.c(1, ir.VectorType.get((2,), dtype))) * 2]
+            sums = np.array([[[mgpu.c(0, ir.F32Type.get())] * 4]], object)
+            left = _shared(tile, first, _SIDE, is_left=True, is_transposed=True)
+            _multiply(sums, left, lambda *_: ones, depth, dtype)
+            own = address(totals, 0, (first + (thread >> 2 & 7)) * 4)
+            for half in range(2):
+                ptx = f"red.global.add.f32 [$0 + {32 * half}], $1;"
+                threads.run_if((thread & 3) == 0, ptx, own, sums[0, 0, 2 * half])
+
+    inline(add, (REF, REF))(tile, totals)
 
 
 def _multiply(sums: _Sums, left: _Operand, right: _Operand, depth: int, dtype: Any) -> None:

@@ -1,7 +1,8 @@
-"""The loop of every kernel here: all threads copy later steps' tiles, and compute this one's."""
+"""The loop of every kernel here: threads copy later steps' tiles, and compute this one's."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,9 +11,33 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.sm80 import copies, threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy
+from jaxmask._src.core.arrays import Where
+from jaxmask._src.planning.block_list import CLAUSE_BITS, BlockList, Cursor, column_tile
 
 _Place = TypeVar("_Place")
 _Carry = TypeVar("_Carry")
+Prefetch = Callable[[], None]
+LATE = True
+
+
+class Walk(NamedTuple):
+    """A `Cursor` that knows where its run stops. A load would wait behind the copies."""
+
+    run: Array
+    entry: Array
+    stop: Array
+
+    @classmethod
+    def at(cls, block_list: BlockList, row: tuple[Where, Array], cursor: Cursor) -> Self:
+        return cls(*cursor, block_list.stop(*row, cursor.run))
+
+    def advance(self, block_list: BlockList, row: tuple[Where, Array]) -> "Walk":
+        onward = self._replace(entry=self.entry + (1 << CLAUSE_BITS))
+        return lax.cond(
+            column_tile(onward.entry) == self.stop,
+            lambda: Walk.at(block_list, row, block_list.next_run(*row, self.run)),
+            lambda: onward,
+        )
 
 
 class Pipeline(NamedTuple, Generic[_Place]):
@@ -22,6 +47,7 @@ class Pipeline(NamedTuple, Generic[_Place]):
     advance: Callable[[_Place], _Place]  # It must be safe past the last step.
     streamed: Callable[[_Place, Array], Sequence[Copy]]  # A step's tiles, into a slot.
     own: Sequence[Copy]  # The tiles that stay.
+    copiers: int | None = None  # The first so many warpgroups copy, if not all. 0 in the others.
 
     def run(
         self,
@@ -29,34 +55,39 @@ class Pipeline(NamedTuple, Generic[_Place]):
         carry: _Carry,
         afterwards: Callable[[_Place], None] | None = None,
     ) -> _Carry:
-        """Calls `compute(place, carry, *tiles)` for each step.
+        """Calls `compute(place, carry, prefetch, *tiles)` for each step.
 
-        `afterwards` follows once all threads are through that, and may not read the step's tiles.
+        That must call `prefetch`, best where it leaves shared memory idle. `afterwards` follows
+        once all threads are through it, and may not read the step's tiles.
         """
         ahead, places = max(self.stages - 1, 1), [self.first]
         self._start(self.steps > 0, self.own)
         for step in range(ahead):
             self._fetch(jnp.int32(step), places[-1])
             places.append(self.advance(places[-1]))
-        self._land(self.own, pending=ahead)
+        self._land(jnp.int32(0), self.first, ahead - 1, self.own)
 
         def one_step(
             step: Array, state: tuple[list[_Place], _Carry]
         ) -> tuple[list[_Place], _Carry]:
             places, carry = state
-            streamed = self.streamed(places[0], self._slot(step))
-            self._land(streamed, pending=ahead - 1)
-            threads.meet()  # This step's slot is full, and the last one's is free.
-            if self.stages > 1:
-                self._fetch(step + ahead, places[-1])
+            tiles = (copy.destination for copy in self.streamed(places[0], self._slot(step)))
+            fetch = functools.partial(self._fetch, step + ahead, places[-1])
+            finish = functools.partial(afterwards or (lambda _: None), places[0])
+            land = functools.partial(self._land, step + 1, places[1], ahead - 1)
             following = self.advance(places[-1])
-            carry = compute(places[0], carry, *(copy.destination for copy in streamed))
-            if afterwards or self.stages == 1:
+            if self.stages > 1:
+                if not LATE:
+                    fetch()
+                carry = compute(places[0], carry, fetch if LATE else lambda: None, *tiles)
+                land()
+                finish()
+            else:
+                carry = compute(places[0], carry, lambda: None, *tiles)
                 threads.meet()
-            if self.stages == 1:
-                self._fetch(step + 1, places[-1])
-            if afterwards:
-                afterwards(places[0])
+                fetch()
+                finish()
+                land()
             return [*places[1:], following], carry
 
         return lax.fori_loop(jnp.int32(0), self.steps, one_step, (places, carry))[1]
@@ -68,14 +99,20 @@ class Pipeline(NamedTuple, Generic[_Place]):
         self._start(step < self.steps, self.streamed(place, self._slot(step)))
 
     def _start(self, is_needed: Array, group: Sequence[Copy]) -> None:
+        if self.copiers != 0:
+            self._for_each(Copy.start, is_needed, group)
+            copies.commit()  # An empty group keeps the count.
+
+    def _land(self, step: Array, place: _Place, pending: int, own: Sequence[Copy] = ()) -> None:
+        """Then the step's slot is full, and the last one's is free."""
+        if self.copiers != 0:
+            copies.wait(pending)
+            group = *own, *self.streamed(place, self._slot(step))
+            self._for_each(Copy.settle, step < self.steps, group)
+        threads.meet()
+
+    def _for_each(self, act: Callable[..., None], is_needed: Array, group: Sequence[Copy]) -> None:
         @pl.when(is_needed)
         def _() -> None:
             for copy in group:
-                copy.start()
-
-        copies.commit()  # An empty group keeps the count.
-
-    def _land(self, group: Sequence[Copy], pending: int) -> None:
-        copies.wait(pending)
-        for copy in group:
-            copy.settle()
+                act(copy, self.copiers or lax.axis_size("warpgroup"))

@@ -1,10 +1,8 @@
 """How a kernel that owns a tile of keys reads the queries of all heads that use them."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -19,16 +17,16 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.key_stream import flags_of
-from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
-from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile, must_check
+from jaxmask._src.planning.block_list import BlockList, column_tile, must_check
 from jaxmask._src.planning.visibility import Visibility
 
 _Carry = TypeVar("_Carry")
 
 
 class Visit(NamedTuple):
-    cursor: Cursor
+    walk: Walk
     head: Array
 
 
@@ -83,21 +81,23 @@ class QueryStream(NamedTuple):
     ) -> Pipeline[Visit]:
         """Takes each entry for all the `heads` in turn."""
         row, width = ((item.sequence, first_head), item.tile), block_list.shape.columns
-        steps, first = block_list.steps(*row) * heads, Visit(block_list.start(*row), first_head)
+        steps, cursor, head = block_list.steps(*row) * heads, block_list.start(*row), first_head
         if split is not None:
             skipped, steps = split_of(steps, split.number, split.out_of)
             entries, members = (divide(skipped, jnp.int32(heads)) for divide in (lax.div, lax.rem))
-            first = Visit(block_list.seek(*row, entries), first_head + members)
+            cursor, head = block_list.seek(*row, entries), first_head + members
+        first = Visit(Walk.at(block_list, row, cursor), head)
 
         def advance(visit: Visit) -> Visit:
-            onward = Visit(block_list.advance(*row, visit.cursor), first_head)
-            if heads == 1:
-                return onward
-            choose = functools.partial(lax.select, visit.head == first_head + heads - 1)
-            return jax.tree.map(choose, onward, visit._replace(head=visit.head + 1))
+            def onward() -> Visit:
+                return Visit(visit.walk.advance(block_list, row), first_head)
+
+            is_last = visit.head == first_head + heads - 1
+            beside = visit._replace(head=visit.head + 1)
+            return onward() if heads == 1 else lax.cond(is_last, onward, lambda: beside)
 
         def streamed(visit: Visit, slot: Array) -> list[Copy]:
-            entry, where = visit.cursor.entry, (item.sequence, visit.head)
+            entry, where = visit.walk.entry, (item.sequence, visit.head)
             first = column_tile(entry) * width
             padding = flags_of(self.real, where), must_check(entry)
             operands = (

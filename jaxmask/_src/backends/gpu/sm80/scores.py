@@ -16,10 +16,11 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma, stores
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Inputs, Scores
 from jaxmask._src.core.arrays import tile_count
-from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
+from jaxmask._src.planning.block_list import BlockList, column_tile
 from jaxmask._src.scores.scoring import Scoring
 
 
@@ -54,12 +55,13 @@ def score(fill: float, inputs: Inputs, tiling: Tiling) -> Scores:
         def fill_in(start: Array, stop: Array) -> None:
             pl.loop(start, stop)(lambda column: write(column, matrix_of(fill, width)))
 
-        def step(cursor: Cursor, written: Array, k: Ref) -> Array:
-            column = column_tile(cursor.entry)
+        def step(walk: Walk, written: Array, prefetch: Prefetch, k: Ref) -> Array:
+            prefetch()
+            column = column_tile(walk.entry)
             tile = band._replace(first_column=column * width)
             (products,) = mma.dots(own.destination, k)
             scores = scorer.scores(products, tile) * scorer.unit
-            write(column, TileMask(refs.block_list, tile, cursor.entry).apply(scores, fill))
+            write(column, TileMask(refs.block_list, tile, walk.entry).apply(scores, fill))
             fill_in(written, column)
             return column + 1
 

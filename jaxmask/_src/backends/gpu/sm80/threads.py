@@ -1,12 +1,22 @@
 """One thread's view of a kernel, for the inline code of the modules beside this one."""
 
+import functools
 from typing import Any, TypeAlias
 
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import vector
+from jax.extend.mlir.dialects import arith, vector
+from jaxtyping import Array, Float
 
-from jaxmask._src.backends.gpu.common.intrinsics import SCALAR, inline, run, strides
+from jaxmask._src.backends.gpu.common.fragments import MATRIX, PER_ROW, ROWS
+from jaxmask._src.backends.gpu.common.intrinsics import (
+    SCALAR,
+    array_type,
+    filled,
+    inline,
+    run,
+    strides,
+)
 
 # These are Mosaic's own values. A `Number` is a scalar that has Python's operators.
 Register: TypeAlias = Any
@@ -62,6 +72,18 @@ def words(pair: Register) -> list[Register]:
     return [mgpu_utils.bitcast(pair, word())]
 
 
+def own_maxes(x: Float[Array, "rows columns"]) -> Float[Array, "rows"]:
+    """Of the columns that the thread holds. So the four threads of a row differ."""
+
+    def greatest(_: Any, x: Any) -> Any:
+        pairs = (functools.reduce(arith.maximumf, row) for row in x.registers.reshape(-1, 2).T)
+        return filled(
+            x.mlir_dtype, (ROWS,), PER_ROW, [[arith.maximumf(*elements(n))] for n in pairs]
+        )
+
+    return inline(greatest, (MATRIX,), array_type((ROWS,), x.dtype, PER_ROW))(x)
+
+
 def run_if(condition: Number | None, ptx: str, *operands: Register) -> None:
     """One instruction without results. None is true."""
     if condition is None:
@@ -75,5 +97,5 @@ def emit(ptx: str) -> None:
 
 
 def meet() -> None:
-    """Waits for the block's other threads."""
+    """Waits until the block's other warps have come to a `meet`, this one or another."""
     emit("bar.sync 0;")

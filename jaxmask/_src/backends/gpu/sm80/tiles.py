@@ -17,11 +17,11 @@ class Tiling(NamedTuple):
     columns: int
     stages: int
     # Whether the warpgroups have the same rows. They then share out the columns, and the dims.
-    is_wide: bool = False
+    has_roles: bool = False
 
     @property
     def rows(self) -> int:
-        return 64 * self.bands * (1 if self.is_wide else self.warpgroups)
+        return 64 * self.bands * (1 if self.has_roles else self.warpgroups)
 
     def shape(self, *, by_key: bool = False) -> TileShape:
         return TileShape(self.rows, self.columns, by_key)
@@ -62,8 +62,7 @@ def forward(heads: Heads, room: int) -> Tiling | None:
     # With one band, ldmatrix takes longer than the MMAs. Two need an output of at most 128 dims.
     paired = []
     if heads.is_light and heads.value_dim * heads.itemsize <= 256:
-        paired = [Tiling(1, 2, 64, 2)] * (heads.value_dim * heads.itemsize <= 128)
-        paired += [Tiling(1, 2, 32, 2)]
+        paired = [Tiling(1, 2, columns, stages) for columns in (64, 32) for stages in (2, 1)]
     single = [Tiling(n, 1, columns, 2) for n in (2, 1) for columns in (64, 32, 16)]
     if not heads.is_light and heads.value_dim > 128:
         single = [x for x in single if x.columns < 64]
@@ -95,6 +94,7 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
         options = [Tiling(2, 1, n, stages, True) for n in (64, 32, 16) for stages in (2, 1)]
     else:
         options = [Tiling(1, 2, 32, 2)] * (most == 64 and heads.widest <= 64)
+        options += [Tiling(2, 2, 64, 2, True)] * (most == 64)
         columns = [n for n in (64, 32, 16) if n <= most]
         options += [Tiling(w, 1, n, stages) for w in (2, 1) for n in columns for stages in (2, 1)]
         # Each warp needs 16 dims and 8 queries of dQ at least.
@@ -102,7 +102,7 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
         options = [x for x, n in zip(options, shares, strict=True) if n >= 4 * x.warpgroups]
 
     def needs(x: Tiling) -> int:
-        swapped = heads.room(x.rows, *[x.columns] * (1 + x.is_wide))
+        swapped = heads.room(x.rows, x.columns) + x.has_roles * 4 * x.rows * x.columns
         stats = round_up(x.stages * 3 * (4 * x.columns + 16), 1024)
         own = heads.room(x.rows, heads.dim, heads.value_dim)
         return own + heads.streamed_room(x) + swapped + stats
