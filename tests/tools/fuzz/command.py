@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import os
@@ -87,6 +88,7 @@ def _parser():
 
 
 def _run(draw, interpret, number):
+    gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage.
     if next(_cases_run) % 25 == 0:  # No program runs twice, and they would fill the memory.
         jax.clear_caches()
     case = draw(number)

@@ -131,8 +131,16 @@ class _Kernel(NamedTuple):
             return self._sum(split, (_DK, _DV), self._step, self._add_dq_and_drift)
         lax.cond(
             lax.axis_index("warpgroup") == 0,
-            lambda: self._sum(split, (_DV,), self._step_for_dv if OLD else self._new_dv, self._add_dq_and_drift if SHARE else self._add_drift, copiers=1),
-            lambda: self._sum(split, (_DK,), self._step_for_dk if OLD else self._new_dk, self._add_dq, copiers=0),
+            lambda: self._sum(
+                split,
+                (_DV,),
+                self._step_for_dv if OLD else self._new_dv,
+                self._add_dq_and_drift if SHARE else self._add_drift,
+                copiers=1,
+            ),
+            lambda: self._sum(
+                split, (_DK,), self._step_for_dk if OLD else self._new_dk, self._add_dq, copiers=0
+            ),
         )
 
     def _sum(
@@ -172,7 +180,9 @@ class _Kernel(NamedTuple):
 
     def _new_dv(self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref) -> _Totals:
         q, d_out, stats = tiles
-        weights, slopes = self._weights(visit, self._gradients(visit, stats), prefetch if AT == 0 else lambda: None, q)
+        weights, slopes = self._weights(
+            visit, self._gradients(visit, stats), prefetch if AT == 0 else lambda: None, q
+        )
         for n, bands in enumerate(zip(*slopes, strict=True)):
             if n:
                 threads.meet()
@@ -287,7 +297,9 @@ class _Kernel(NamedTuple):
         queries = pl.ds(column_tile(visit.walk.entry) * groups, groups)
         blocks = self.dq.blocks.at[self.item.sequence, visit.head, queries]
         factors = map(contents, (self.refs.buffers[0], self.refs.d_scores))
-        mma.add_to_global(*factors, blocks, 1 if tiling.has_roles and not SHARE else tiling.warpgroups)
+        mma.add_to_global(
+            *factors, blocks, 1 if tiling.has_roles and not SHARE else tiling.warpgroups
+        )
 
     def _write(self, totals: _Totals, split: Split | None) -> None:
         (mine, tiles), (sequence, head, _) = bands_of(self.item, self.tiling), self.item
