@@ -45,6 +45,7 @@ def always_tiled():
     with (
         mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1),
         mock.patch("jaxmask._src.masks.arbitrary._MARGIN", 0),
+        mock.patch("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 64),
     ):
         yield
 

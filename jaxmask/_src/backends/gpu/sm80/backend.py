@@ -23,7 +23,7 @@ from jaxmask._src.backends.protocol import (
 from jaxmask._src.core.arrays import pad_axis
 from jaxmask._src.core.device import capability, default_device, shared_memory
 from jaxmask._src.planning.block_list import TileShape
-from jaxmask._src.terms.terms import is_regular
+from jaxmask._src.terms.terms import Bits, Listed, band, parts_of
 
 _Table = Callable[[Heads, int], Tiling | None]
 _FLOAT32_BITS = 16  # Two bfloat16 terms.
@@ -45,7 +45,7 @@ class Portable(Backend):
             )
         if obstacle := support.why_not(request):
             return obstacle
-        heads = Heads(request.dim, request.value_dim, dtype.itemsize, is_light=False)
+        heads = Heads(request.dim, request.value_dim, dtype.itemsize, is_light=False, reach=0)
         tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq
         if not all(table(heads.for_backward(), _room()) for table in tables):
             return f"{dtype} heads of {heads.widest} dims do not fit this card's shared memory"
@@ -68,9 +68,12 @@ class Portable(Backend):
 
 def _heads(inputs: Inputs) -> Heads:
     query, key, value, visibility, scoring = inputs
-    is_light = scoring.is_plain and is_regular(visibility.by_query)
+    term, (low, high) = visibility.by_query, band(visibility.by_query)
+    is_light = scoring.is_plain and not parts_of(term, Bits | Listed)
     value_dim = (key if value is None else value).shape[3]
-    return Heads(key.shape[3], value_dim, query.dtype.itemsize, is_light)
+    return Heads(
+        key.shape[3], value_dim, query.dtype.itemsize, is_light, min(high - low + 1, key.shape[1])
+    )
 
 
 def _room() -> int:

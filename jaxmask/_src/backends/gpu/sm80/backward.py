@@ -16,8 +16,9 @@ from jaxmask._src.backends.gpu.common.layout import LONGEST_TILE, BackwardInputs
 from jaxmask._src.backends.gpu.common.query_stats import MINUS_DELTA, StatSources
 from jaxmask._src.backends.gpu.common.scorer import Scorer
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, by_query_and_by_key
-from jaxmask._src.backends.gpu.sm80.backward_dkv import DqAccumulator, backward_dkv
+from jaxmask._src.backends.gpu.sm80.backward_dkv import backward_dkv
 from jaxmask._src.backends.gpu.sm80.backward_dq import backward_dq
+from jaxmask._src.backends.gpu.sm80.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import BackwardArgs, Gradients, Inputs
 from jaxmask._src.core.arrays import pad_axis

@@ -2,19 +2,21 @@
 
 A block owns a tile of keys, and the queries of every head that uses them stream past. Scores are
 transposed: rows are keys. For dQ, the warps swap their score gradients through shared memory.
+
+Two warpgroups may have *roles*. The first makes the weights and dV, and the second the score
+gradients, dK and dQ. Each then holds one sum in place of two, and so has room for twice the keys.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of
@@ -30,35 +32,17 @@ from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item, TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import buffer, contents
+from jaxmask._src.backends.gpu.sm80.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm80.key_stream import bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Prefetch
 from jaxmask._src.backends.gpu.sm80.query_stream import QueryStream, Visit
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
-from jaxmask._src.backends.protocol import PerQuery
 from jaxmask._src.planning.block_list import BlockList, column_tile
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
-OLD = SHARE = False
-AT = 0
 _DK, _DV = range(2)
 _Totals = dict[int, mma.Bands]  # Those of dK and dV that a warpgroup sums.
-
-
-class DqAccumulator(NamedTuple):
-    blocks: Ref  # `(batch, heads, T / 8, 8 * dim)`, as `mma.add_to_global` fills it.
-    row_sums: Ref  # `(batch, heads, T)`: they show the drift. Both are in whole tiles.
-
-    @classmethod
-    def of(cls, inputs: BackwardInputs) -> Self:
-        (batch, heads, _, tokens), dim = inputs.stats.shape, inputs.q.shape[3]
-        shapes = (batch, heads, tokens // 8, 8 * dim), (batch, heads, tokens)
-        return cls(*(jax.new_ref(jnp.zeros(shape, jnp.float32)) for shape in shapes))
-
-    def collect(self, q_len: int) -> tuple[Float[Array, "batch T heads dim"], PerQuery]:
-        """dQ without the scale, and the sums."""
-        dq, row_sums = mma.from_blocks(jax.freeze(self.blocks)), jax.freeze(self.row_sums)
-        return dq[:, :, :q_len].swapaxes(1, 2), row_sums[..., :q_len].mT
 
 
 class _Refs(NamedTuple):
@@ -70,7 +54,7 @@ class _Refs(NamedTuple):
     jobs: Ref | None  # Of a `SplitSchedule`.
     scoring: Scoring
     d_scores: Ref  # This and the next are for swapping.
-    mailboxes: Ref | None
+    mailboxes: Ref
     gradients: tuple[Ref, Ref]
 
 
@@ -94,9 +78,7 @@ def backward_dkv(
         jobs=splits and splits.jobs,
         scoring=laid_out(scoring, block_list.shape),
         d_scores=buffer(tiling.rows, tiling.columns, dtype=k.dtype),
-        mailboxes=plgpu.SMEM((tiling.bands, tiling.columns // 8, 512), jnp.float32)
-        if tiling.has_roles
-        else None,
+        mailboxes=stores.mailboxes(tiling.bands, tiling.columns) if tiling.has_roles else None,
         gradients=(output_like(k), output_like(v)),
     )
 
@@ -128,19 +110,11 @@ class _Kernel(NamedTuple):
 
     def run(self, split: Split | None) -> None:
         if not self.tiling.has_roles:
-            return self._sum(split, (_DK, _DV), self._step, self._add_dq_and_drift)
+            return self._sum(split, (_DK, _DV), self._step, (self._add_drift, self._add_dq))
         lax.cond(
             lax.axis_index("warpgroup") == 0,
-            lambda: self._sum(
-                split,
-                (_DV,),
-                self._step_for_dv if OLD else self._new_dv,
-                self._add_dq_and_drift if SHARE else self._add_drift,
-                copiers=1,
-            ),
-            lambda: self._sum(
-                split, (_DK,), self._step_for_dk if OLD else self._new_dk, self._add_dq, copiers=0
-            ),
+            lambda: self._sum(split, (_DV,), self._step_for_dv, (self._add_drift,), copiers=1),
+            lambda: self._sum(split, (_DK,), self._step_for_dk, (self._add_dq,), copiers=0),
         )
 
     def _sum(
@@ -148,7 +122,7 @@ class _Kernel(NamedTuple):
         split: Split | None,
         wanted: tuple[int, ...],
         step: Callable[..., _Totals],
-        afterwards: Callable[[Visit], None],
+        afterwards: Sequence[Callable[[Visit], None]],
         copiers: int | None = None,
     ) -> None:
         """Takes all steps, and writes the `wanted` gradients."""
@@ -157,7 +131,9 @@ class _Kernel(NamedTuple):
         zeros = {n: [matrix_of(0, refs.own[n].shape[3])] * self.tiling.bands for n in wanted}
 
         def along(pipeline: Pipeline[Visit], totals: _Totals) -> _Totals:
-            return pipeline._replace(copiers=copiers).run(step, totals, self.dq and afterwards)
+            return pipeline._replace(copiers=copiers).run(
+                step, totals, afterwards if self.dq else ()
+            )
 
         stream = functools.partial(refs.stream.each_pipeline, refs.block_list, self.item, kv_heads)
         totals = stream(own, split, along, zeros)
@@ -178,54 +154,32 @@ class _Kernel(NamedTuple):
             self._swap(d_scores)
         return {_DK: mma.accumulate(totals[_DK], d_scores, q), _DV: dv}
 
-    def _new_dv(self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref) -> _Totals:
+    def _step_for_dv(
+        self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref
+    ) -> _Totals:
         q, d_out, stats = tiles
-        weights, slopes = self._weights(
-            visit, self._gradients(visit, stats), prefetch if AT == 0 else lambda: None, q
-        )
+        weights, slopes = self._weights(visit, self._gradients(visit, stats), prefetch, q)
         for n, bands in enumerate(zip(*slopes, strict=True)):
             if n:
-                threads.meet()
+                threads.meet()  # The last slope has been collected.
             for band, mailbox in zip(bands, self._mailboxes(), strict=True):
                 stores.post(band, mailbox)
-            AT == 1 and prefetch()
             threads.meet()
-        AT == 2 and prefetch()
         return {_DV: mma.accumulate(totals[_DV], [x.astype(q.dtype) for x in weights], d_out)}
 
-    def _new_dk(self, visit: Visit, totals: _Totals, _: Prefetch, *tiles: Ref) -> _Totals:
+    def _step_for_dk(self, visit: Visit, totals: _Totals, _: Prefetch, *tiles: Ref) -> _Totals:
         q, d_out, stats = tiles
         gradients, slopes = self._gradients(visit, stats), []
         centred = self._centred(gradients, d_out)
         for n in range(1 + len(self.operands.wanted)):
             if n:
                 threads.meet()
-            threads.meet()
+            threads.meet()  # The slope has been posted.
             slopes.append([stores.collect(x) for x in self._mailboxes()])
         d_scores = self._d_scores(gradients, list(zip(*slopes, strict=True)), centred)
         if self.dq is not None:
             self._swap(d_scores)
         return {_DK: mma.accumulate(totals[_DK], d_scores, q)}
-
-    def _step_for_dv(
-        self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref
-    ) -> _Totals:
-        q, d_out, stats = tiles
-        gradients = self._gradients(visit, stats)
-        weights, slopes = self._weights(visit, gradients, prefetch, q)
-        threads.meet()
-        self._swap(self._d_scores(gradients, slopes, map(stores.collect, self._mailboxes())))
-        threads.meet()
-        return {_DV: mma.accumulate(totals[_DV], [x.astype(q.dtype) for x in weights], d_out)}
-
-    def _step_for_dk(self, visit: Visit, totals: _Totals, _: Prefetch, *tiles: Ref) -> _Totals:
-        q, d_out, stats = tiles
-        centred = self._centred(self._gradients(visit, stats), d_out)
-        for band, mailbox in zip(centred, self._mailboxes(), strict=True):
-            stores.post(band, mailbox)
-        threads.meet()
-        threads.meet()  # In between, the other warpgroup has made the score gradients.
-        return {_DK: mma.accumulate(totals[_DK], contents(self.refs.d_scores), q)}
 
     @property
     def _drifts(self) -> bool:
@@ -234,12 +188,14 @@ class _Kernel(NamedTuple):
     def _mailboxes(self) -> list[Ref]:
         return [self.refs.mailboxes.at[n] for n in range(self.tiling.bands)]
 
-    def _gradients(self, visit: Visit, stats: Ref) -> list[TileGradient]:
+    def _tiles(self, visit: Visit) -> list[Tile]:
         """One for each of the warpgroup's bands."""
         width, where = self.tiling.columns, (self.item.sequence, visit.head)
         first, (_, bands) = column_tile(visit.walk.entry) * width, bands_of(self.item, self.tiling)
-        tiles = (Tile(where, band.first_row, first, width, by_key=True) for band in bands)
-        return [TileGradient(self.scorer, self.operands, 0, tile, stats) for tile in tiles]
+        return [Tile(where, band.first_row, first, width, by_key=True) for band in bands]
+
+    def _gradients(self, visit: Visit, stats: Ref) -> list[TileGradient]:
+        return [TileGradient(self.scorer, self.operands, 0, x, stats) for x in self._tiles(visit)]
 
     def _own(self) -> list[Ref]:
         """The warpgroup's keys and values."""
@@ -261,17 +217,16 @@ class _Kernel(NamedTuple):
         return mma.dots(self._own()[1], d_out, [gradients[0].stat(MINUS_DELTA)] * len(gradients))
 
     def _d_scores(
-        self, gradients: list[TileGradient], slopes: list[list[Array]], centred: Iterable[Array]
+        self, gradients: list[TileGradient], slopes: Sequence[Sequence[Array]], centred: mma.Bands
     ) -> mma.Bands:
         """Gives them rounded. Where their sums are not known, it adds up what rounding did."""
         minus_delta, tile = functools.partial(gradients[0].stat, MINUS_DELTA), gradients[0].tile
         bands = zip(gradients, slopes, centred, strict=True)
-        unrounded = [gradient.of_products(own, x, minus_delta) for gradient, own, x in bands]
+        unrounded = [gradient.of_products([*own], x, minus_delta) for gradient, own, x in bands]
         d_scores = [x.astype(self.refs.d_scores.dtype) for x in unrounded]
         if self.dq and self._drifts and not self.scorer.has_known_sums:
             drifts = map(functools.partial(drift, self.scorer), unrounded, d_scores)
-            row_sums = self.dq.row_sums.at[*tile.where, tile.columns]
-            stores.add_column_sums(functools.reduce(operator.add, drifts), row_sums)
+            stores.add_column_sums(functools.reduce(operator.add, drifts), self.dq.sums_of(tile))
         return d_scores
 
     def _swap(self, d_scores: mma.Bands) -> None:
@@ -279,27 +234,17 @@ class _Kernel(NamedTuple):
         for n, band in enumerate(d_scores):
             stores.to_shared(band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, ROWS)])
 
-    def _add_dq_and_drift(self, visit: Visit) -> None:
-        self._add_drift(visit)
-        self._add_dq(visit)
-
     def _add_drift(self, visit: Visit) -> None:
         assert self.dq is not None
         if self._drifts and self.scorer.has_known_sums:
-            width = self.tiling.columns
-            queries = pl.ds(column_tile(visit.walk.entry) * width, width)
-            row_sums = self.dq.row_sums.at[self.item.sequence, visit.head, queries]
+            row_sums = self.dq.sums_of(self._tiles(visit)[0])
             mma.add_column_sums(contents(self.refs.d_scores), row_sums)
 
     def _add_dq(self, visit: Visit) -> None:
         assert self.dq is not None
-        tiling, groups = self.tiling, self.tiling.columns // 8
-        queries = pl.ds(column_tile(visit.walk.entry) * groups, groups)
-        blocks = self.dq.blocks.at[self.item.sequence, visit.head, queries]
-        factors = map(contents, (self.refs.buffers[0], self.refs.d_scores))
-        mma.add_to_global(
-            *factors, blocks, 1 if tiling.has_roles and not SHARE else tiling.warpgroups
-        )
+        keys, d_scores = contents(self.refs.buffers[0]), contents(self.refs.d_scores)
+        blocks = self.dq.blocks_of(self._tiles(visit)[0])
+        mma.add_to_global(keys, d_scores, blocks, self.tiling.warpgroups_for_dq)
 
     def _write(self, totals: _Totals, split: Split | None) -> None:
         (mine, tiles), (sequence, head, _) = bands_of(self.item, self.tiling), self.item

@@ -28,7 +28,6 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
 )
 from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address, pitch
-from jaxmask._src.core.device import capability, default_device
 
 Bands: TypeAlias = Sequence[Float[Array, "rows columns"]]
 # A warp's sums: for each 16 rows and each 8 columns, a thread's four numbers.
@@ -103,7 +102,7 @@ def add_to_global(left: Ref, right: Ref, totals: Ref, warpgroups: int) -> None:
     cuts = [n for n in (1, 2, 4, 8) if not (warps % n or dim % (_SIDE * n))]
     cuts = [n for n in cuts if columns * n % (warps * LANES) == 0]
     down = min(cuts, key=lambda n: dim // n + columns * n // warps)
-    height, width, together = dim // down, columns * down // warps, _added_together()
+    height, width = dim // down, columns * down // warps
     sides, at_once = height // _SIDE, _MOST_SUMS // (_SIDE * width)
 
     def add(_: Any, left: Memory, right: Memory, totals: Memory) -> None:
@@ -111,15 +110,14 @@ def add_to_global(left: Ref, right: Ref, totals: Ref, warpgroups: int) -> None:
         row, column = (thread >> 5 & down - 1) * height, (thread >> 4 + down.bit_length()) * width
         b = _shared(right, column, _SIDE, width, is_transposed=True)
         lane = (thread & 3) * 8 + (thread >> 2 & 7)
-        own = address(totals, column >> 3, (row * 8 + lane * together) * 4)
+        own = address(totals, column >> 3, (row * 8 + lane) * 4)
         for first in range(0, sides, at_once):
             a = _shared(left, row + first * _SIDE, _SIDE, is_left=True, is_transposed=True)
             sums = np.array([[[zero] * 4] * (width // LANES)] * min(at_once, sides - first), object)
             _multiply(sums, a, b, depth, right.type.element_type)
-            for m, n, place in np.ndindex(*sums.shape[:2], 4 // together):
-                to = f"[$0 + {n * pitch(totals) + (4 * (first + m) + place) * 128}]"
-                what = f"f32 {to}, $1" if together == 1 else f"v4.f32 {to}, {{$1, $2, $3, $4}}"
-                run(f"red.global.add.{what};", own, *sums[m, n, place : place + together])
+            for (m, n, place), x in np.ndenumerate(sums):
+                offset = n * pitch(totals) + (4 * (first + m) + place) * 128
+                run(f"red.global.add.f32 [$0 + {offset}], $1;", own, x)
 
     inline(add, (REF, REF, REF))(left, right, totals)
 
@@ -127,16 +125,8 @@ def add_to_global(left: Ref, right: Ref, totals: Ref, warpgroups: int) -> None:
 def from_blocks(totals: Float[Array, "*lead groups 8*dim"]) -> Float[Array, "*lead 8*groups dim"]:
     """The transpose of what `add_to_global` summed. In its order, a warp adds to whole lines."""
     *lead, groups, size = totals.shape
-    if _added_together() == 1:
-        blocks = totals.reshape(-1, size // 64, 2, 4, 8).transpose(0, 3, 2, 1, 4)
-    else:
-        blocks = totals.reshape(-1, size // 128, 4, 8, 2, 2).transpose(0, 2, 5, 1, 4, 3)
+    blocks = totals.reshape(-1, size // 64, 2, 4, 8).transpose(0, 3, 2, 1, 4)
     return blocks.reshape(*lead, 8 * groups, size // 8)
-
-
-def _added_together() -> int:
-    """How many numbers one atomic add takes."""
-    return 4 if capability(default_device()) >= (9, 0) else 1
 
 
 def add_column_sums(tile: Ref, totals: Ref) -> None:

@@ -17,7 +17,6 @@ from jaxmask._src.planning.block_list import CLAUSE_BITS, BlockList, Cursor, col
 _Place = TypeVar("_Place")
 _Carry = TypeVar("_Carry")
 Prefetch = Callable[[], None]
-LATE = True
 
 
 class Walk(NamedTuple):
@@ -53,11 +52,11 @@ class Pipeline(NamedTuple, Generic[_Place]):
         self,
         compute: Callable[..., _Carry],
         carry: _Carry,
-        afterwards: Callable[[_Place], None] | None = None,
+        afterwards: Sequence[Callable[[_Place], None]] = (),
     ) -> _Carry:
         """Calls `compute(place, carry, prefetch, *tiles)` for each step.
 
-        That must call `prefetch`, best where it leaves shared memory idle. `afterwards` follows
+        That must call `prefetch`, best where it leaves shared memory idle. `afterwards` follow
         once all threads are through it, and may not read the step's tiles.
         """
         ahead, places = max(self.stages - 1, 1), [self.first]
@@ -73,20 +72,18 @@ class Pipeline(NamedTuple, Generic[_Place]):
             places, carry = state
             tiles = (copy.destination for copy in self.streamed(places[0], self._slot(step)))
             fetch = functools.partial(self._fetch, step + ahead, places[-1])
-            finish = functools.partial(afterwards or (lambda _: None), places[0])
             land = functools.partial(self._land, step + 1, places[1], ahead - 1)
             following = self.advance(places[-1])
             if self.stages > 1:
-                if not LATE:
-                    fetch()
-                carry = compute(places[0], carry, fetch if LATE else lambda: None, *tiles)
+                carry = compute(places[0], carry, fetch, *tiles)
                 land()
-                finish()
-            else:
+            else:  # The one slot is free only now, and `afterwards` hides its copies.
                 carry = compute(places[0], carry, lambda: None, *tiles)
                 threads.meet()
                 fetch()
-                finish()
+            for finish in afterwards:
+                finish(places[0])
+            if self.stages == 1:
                 land()
             return [*places[1:], following], carry
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jaxtyping import Array, Float, Shaped
@@ -42,8 +43,13 @@ def to_shared(x: Float[Array, "rows columns"], tile: Ref) -> None:
     inline(store, (MATRIX, REF))(x.astype(tile.dtype), tile)
 
 
+def mailboxes(count: int, columns: int) -> Any:
+    """Each holds a band of float32, in the order of the threads' registers."""
+    return plgpu.SMEM((count, columns // LANES, ROWS * LANES), jnp.float32)
+
+
 def post(x: Float[Array, "rows columns"], mailbox: Ref) -> None:
-    """For `collect`, in the same thread of another warpgroup. A mailbox is `(columns / 8, 512)`."""
+    """For `collect`, in the same thread of another warpgroup."""
 
     def store(_: Any, x: Any, mailbox: Memory) -> None:
         own = address(mailbox, 0, (thread_in_block() & 127) * CHUNK)

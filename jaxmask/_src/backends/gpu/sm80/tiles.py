@@ -1,9 +1,8 @@
 """The one table of the portable kernels' tiles. Each call gets the first that suits the card.
 
-The order follows from registers and shared memory. It has not been timed.
+The order follows from times on an H100. Other cards have less shared memory, and go further down.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,8 +15,11 @@ class Tiling(NamedTuple):
     bands: int  # Of 64 rows, for each warpgroup.
     columns: int
     stages: int
-    # Whether the warpgroups have the same rows. They then share out the columns, and the dims.
-    has_roles: bool = False
+    has_roles: bool = False  # Whether two warpgroups have the same rows, and share out the MMAs.
+
+    @property
+    def warpgroups_for_dq(self) -> int:
+        return 1 if self.has_roles else self.warpgroups
 
     @property
     def rows(self) -> int:
@@ -34,10 +36,16 @@ class Heads(NamedTuple):
     value_dim: int
     itemsize: int
     is_light: bool  # Whether the mask and the options need few registers.
+    reach: int  # The most keys that a query may see.
 
     @property
     def widest(self) -> int:
         return max(self.dim, self.value_dim)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the wider head. Float32's two terms need the registers of twice the dims."""
+        return self.widest * self.itemsize
 
     def padded(self, multiple: int) -> "Heads":
         dim, value_dim = round_up(self.dim, multiple), round_up(self.value_dim, multiple)
@@ -47,8 +55,8 @@ class Heads(NamedTuple):
         return self.padded(16)
 
     def for_backward(self) -> "Heads":
-        """Up to eight warps share out dQ's dims."""
-        return self.padded(64 if self.widest > 128 else 32)
+        """The warps share out dQ's dims."""
+        return self.padded(32)
 
     def room(self, rows: int, *widths: int) -> int:
         """The bytes of a buffer of each width."""
@@ -58,12 +66,18 @@ class Heads(NamedTuple):
         return self.room(tiling.stages * tiling.columns, self.dim, self.value_dim)
 
 
+SHORT, LONG = 256, 4096
+
+
 def forward(heads: Heads, room: int) -> Tiling | None:
-    # With one band, ldmatrix takes longer than the MMAs. Two need an output of at most 128 dims.
+    # With one band, ldmatrix takes longer than the MMAs. Two need an output of at most 128 dims,
+    # and lose more than they gain at the edges of short rows.
     paired = []
-    if heads.is_light and heads.value_dim * heads.itemsize <= 256:
+    if heads.is_light and heads.value_dim * heads.itemsize <= 256 and heads.reach > SHORT:
         paired = [Tiling(1, 2, columns, stages) for columns in (64, 32) for stages in (2, 1)]
-    single = [Tiling(n, 1, columns, 2) for n in (2, 1) for columns in (64, 32, 16)]
+    # Small blocks hide each other's waits, if three or more fit.
+    warpgroups = (1, 2) if heads.size <= 128 else (2, 1)
+    single = [Tiling(n, 1, columns, 2) for n in warpgroups for columns in (64, 32, 16)]
     if not heads.is_light and heads.value_dim > 128:
         single = [x for x in single if x.columns < 64]
 
@@ -87,19 +101,22 @@ SCORES = Tiling(1, 1, 32, 1)  # Its time is that of writing the result, and many
 
 
 def backward_dkv(heads: Heads, room: int) -> Tiling | None:
-    # dK and dV take 128 registers, and the scores and their gradient 64. More keys to a block mean
-    # fewer adds to dQ. dQ's MMA hides the copies, so one stage will do.
-    most = 64 if heads.is_light and heads.itemsize == 2 else 32
-    if heads.widest > 128:
-        options = [Tiling(2, 1, n, stages, True) for n in (64, 32, 16) for stages in (2, 1)]
+    # Shared memory's pipe is the limit, so a warp should have two bands. More keys to a block also
+    # mean fewer adds to dQ. That MMA hides the copies, so one stage will do.
+    def each(warpgroups: int, bands: int, *columns: int, roles: bool = False) -> list[Tiling]:
+        return [Tiling(warpgroups, bands, n, stages, roles) for n in columns for stages in (2, 1)]
+
+    if heads.size > 256:  # dK or dV alone takes half of the registers.
+        options = each(2, 1, 64, 32, 16, roles=True)
+    elif heads.size > 128:
+        options = each(2, 2, 64, roles=True) * heads.is_light + each(2, 1, 32)
+        options += each(2, 1, 64, 32, 16, roles=True)
+    elif (
+        heads.is_light and heads.itemsize == 2
+    ):  # Both fit, and two blocks hide each other's starts.
+        options = [Tiling(2, 2, 128, 2, True)] * (heads.reach >= LONG) + each(1, 2, 32)
     else:
-        options = [Tiling(1, 2, 32, 2)] * (most == 64 and heads.widest <= 64)
-        options += [Tiling(2, 2, 64, 2, True)] * (most == 64)
-        columns = [n for n in (64, 32, 16) if n <= most]
-        options += [Tiling(w, 1, n, stages) for w in (2, 1) for n in columns for stages in (2, 1)]
-        # Each warp needs 16 dims and 8 queries of dQ at least.
-        shares = [math.gcd(heads.dim // 16, 4 * x.warpgroups) * x.columns // 8 for x in options]
-        options = [x for x, n in zip(options, shares, strict=True) if n >= 4 * x.warpgroups]
+        options = each(1, 1, 64, 32)
 
     def needs(x: Tiling) -> int:
         swapped = heads.room(x.rows, x.columns) + x.has_roles * 4 * x.rows * x.columns
