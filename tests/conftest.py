@@ -178,7 +178,7 @@ def _reason_to_skip(item):
     if (name := _backend_of(item)) in backends.names():
         return backends.why_not(name, has_gpu=bool(is_marked("gpu")))
     if is_marked("gpu"):
-        return backends.why_not("pallas", has_gpu=True)
+        return backends.why_not("pallas_mma", has_gpu=True)
     return None
 
 

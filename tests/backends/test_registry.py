@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +29,12 @@ def pretend(monkeypatch, request):
         device = SimpleNamespace(
             platform=platform, compute_capability=compute_capability, device_kind=request.node.name
         )
-        monkeypatch.setattr("jaxmask._src.core.device.default_device", lambda: device)
-        monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.backend.default_device", lambda: device)
+        for module in (
+            "core.device",
+            "api.plan",
+            *(f"backends.gpu.sm{n}.backend" for n in (80, 90)),
+        ):
+            monkeypatch.setattr(f"jaxmask._src.{module}.default_device", lambda: device)
         monkeypatch.setattr(jax, "__version_info__", jax_version)
 
     return pretend
@@ -51,17 +56,13 @@ def explain(*operands, **options):
 
 
 HOPPER = "gpu", "9.0"
-PORTABLE = {"implementation": "pallas_mma"}
-# Why no kernels run by default, and why Hopper's cannot.
 OBSTACLES = {
-    "float32": (HOPPER, {"dtype": "float32"}, "pallas_mma", "got float32"),
-    "wide_heads": (HOPPER, {"dim": 257}, *["at most 256, got 257"] * 2),
-    "wide_values": (HOPPER, {"value_dim": 512}, *["at most 256, got 512"] * 2),
-    "old_jax": ((*HOPPER, (0, 10, 2)), {}, "pip install -U 'jax>=0.11.2'", "jax 0.11.2"),
-    "turing": (("gpu", "7.5"), {}, "from Ampere on", "Hopper"),
-    "amd": (("gpu", "gfx942"), {}, "NVIDIA", "Hopper"),
-    "ampere": (("gpu", "8.0"), {}, "pallas_mma", "Hopper"),
-    "blackwell": (("gpu", "10.0"), {}, "pallas_mma", "Hopper"),
+    "wide_heads": (HOPPER, {"dim": 257}, "at most 256, got 257"),
+    "wide_values": (HOPPER, {"value_dim": 512}, "at most 256, got 512"),
+    "old_jax": ((*HOPPER, (0, 10, 2)), {}, "pip install -U 'jax>=0.11.2'"),
+    "turing": (("gpu", "7.5"), {}, "from Ampere on"),
+    "amd": (("gpu", "gfx942"), {}, "NVIDIA"),
+    "small_card": (("gpu", "8.6"), {"dtype": "float32", "dim": 256}, "shared memory"),
 }
 
 
@@ -75,42 +76,40 @@ def test_hopper_gets_the_kernels(pretend, sizes, x64):
 
 @pytest.mark.parametrize("name", OBSTACLES)
 def test_what_the_kernels_cannot_serve_runs_blockwise(pretend, name):
-    device, sizes, reason, _ = OBSTACLES[name]
+    device, sizes, reason = OBSTACLES[name]
     pretend(*device)
     report = explain(*operands(**sizes))
     assert report.implementation == "blockwise"
     assert reason in report.reason
 
 
+@pytest.mark.parametrize("asked", ["pallas", "pallas_mma"])
 @pytest.mark.parametrize("name", OBSTACLES)
-def test_kernels_asked_for_by_name_say_why_they_cannot_serve(pretend, name):
-    device, sizes, _, reason = OBSTACLES[name]
+def test_kernels_asked_for_by_name_say_why_they_cannot_serve(pretend, name, asked):
+    device, sizes, reason = OBSTACLES[name]
     pretend(*device)
-    with pytest.raises(ValueError, match=f"pallas.*{reason}"):
-        trace_attention(*operands(**sizes), implementation="pallas")
+    with pytest.raises(ValueError, match=f'"{asked}".*{reason}'):
+        trace_attention(*operands(**sizes), implementation=asked)
 
 
+@pytest.mark.parametrize("asked", [None, "pallas", "pallas_mma"])
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "13.1"])
-def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capability):
+def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capability, asked):
     pretend("gpu", capability)
-    for sizes in {"dim": 256, "value_dim": 256}, {"dtype": "float32", "dim": 128, "value_dim": 128}:
-        assert explain(*operands(**sizes), **PORTABLE).implementation == "pallas_mma"
+    half = explain(*operands(dim=256, value_dim=256), implementation=asked)
+    single = explain(*operands("float32", 128, 128), implementation=asked)
+    has_better = capability == "9.0" and asked != "pallas_mma"
+    assert half.implementation == ("pallas" if has_better else "pallas_mma")
+    assert single.implementation == "pallas_mma"
 
 
-@pytest.mark.parametrize(
-    ("capability", "sizes", "options", "reason"),
-    [
-        ("7.5", {}, {}, "from Ampere on"),
-        ("8.6", {"dtype": "float32", "dim": 256}, {}, "shared memory"),
-        ("8.0", {"dtype": "float32"}, {"precision": "highest"}, "16 bits.*asks for 24"),
-    ],
-)
-def test_the_portable_kernels_say_why_they_cannot_serve(
-    pretend, capability, sizes, options, reason
-):
-    pretend("gpu", capability)
-    with pytest.raises(ValueError, match=f"pallas_mma.*{reason}"):
-        trace_attention(*operands(**sizes), **options, **PORTABLE)
+def test_the_highest_precision_keeps_float32_out_of_the_kernels(pretend):
+    pretend("gpu", "8.0")
+    assert explain(*operands("float32"), precision="highest").implementation == "blockwise"
+    with jax.default_matmul_precision("highest"):
+        assert explain(*operands("float32")).implementation == "blockwise"
+    with pytest.raises(ValueError, match=r"16 bits.*asks for 24"):
+        trace_attention(*operands("float32"), precision="highest", implementation="pallas")
 
 
 lowers_kernels = pytest.mark.skipif(
@@ -139,16 +138,32 @@ def test_a_score_fn_that_the_kernels_cannot_lower(pretend, name, reason):
         trace_attention(*operands(), score_fn=score_fn, implementation="pallas")
 
 
+@lowers_kernels
+@pytest.mark.parametrize(
+    ("capability", "dtype", "dim"),
+    [("8.0", "bfloat16", 128), ("8.6", "bfloat16", 256), ("9.0", "float32", 64)],
+)
+def test_a_plan_leaves_the_portable_kernels_nothing_to_plan(pretend, capability, dtype, dim):
+    pretend("gpu", capability)
+    jax.clear_caches()  # A plan's tiles are cached by the platform, and this one is pretended.
+    plan = jax.eval_shape(lambda n: (jm.causal() | jm.prefix(n)).plan(1024, 1024), 3)
+    x = jax.ShapeDtypeStruct((1, 1024, 2, dim), dtype)
+    loss = jax.grad(lambda x, plan: jm.attention(x, x, x, plan, implementation="pallas").sum())
+    with mock.patch("jaxmask._src.planning.visibility.make_block_list", side_effect=AssertionError):
+        assert "jaxmask_mma_backward_dkv" in str(jax.make_jaxpr(loss)(x, plan))
+    jax.clear_caches()
+
+
 def test_a_gpu_without_the_kernels_warns_once_at_the_callers_line(pretend):
-    pretend("gpu", "8.0")
-    with pytest.warns(UserWarning, match="without its Pallas kernels.*pallas_mma") as caught:
+    pretend("gpu", "7.5")
+    with pytest.warns(UserWarning, match="without its Pallas kernels.*from Ampere on") as caught:
         trace_attention(*operands())
         trace_attention(*operands(dim=32))
     assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_the_warning_points_past_the_packages_own_wrappers(pretend):
-    pretend("gpu", "8.0")
+    pretend("gpu", "7.5")
     with pytest.warns(UserWarning, match="without its Pallas kernels") as caught:
         jax.eval_shape(lambda *qkv: jm.dot_product_attention(*qkv), *operands())
     assert [warning.filename for warning in caught] == [__file__]
@@ -198,16 +213,18 @@ def test_the_shared_suite_runs_on_a_backend_from_one_file(pytestconfig):
     assert int(re.search(r"(\d+) passed", run.stdout)[1]) >= 20
 
 
-def test_the_automatic_choice_is_accurate(record_property):
-    automatic = Backend(None, jnp.bfloat16, record_property)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_the_automatic_choice_is_accurate(record_property, dtype):
+    automatic = Backend(None, dtype, record_property)
     automatic.check(causal(), automatic.inputs(270))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("x64", [False, True])
-def test_a_real_hopper_runs_the_kernels_for_traced_masks(x64):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_real_gpu_runs_the_kernels_for_traced_masks(dtype, x64):
     def attend(q, k, v, size):
         return jm.attention(q, k, v, jm.sliding_window(size))
 
     with jax.enable_x64(x64):
-        assert "mosaic_gpu" in jax.jit(attend).lower(*operands(), np.array(3)).as_text()
+        assert "mosaic_gpu" in jax.jit(attend).lower(*operands(dtype), np.array(3)).as_text()

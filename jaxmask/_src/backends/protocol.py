@@ -116,6 +116,7 @@ class Backend(ABC):
     """An implementation of attention. `registry.py` lists them."""
 
     name: ClassVar[str]  # What `implementation=` takes.
+    other_names: ClassVar[tuple[str, ...]] = ()  # Of earlier backends that it stands in for.
     needs_cuda: ClassVar[bool] = False
     is_dense: ClassVar[bool] = False  # Whether it keeps a score for every pair, and skips none.
     reads_stored: ClassVar[bool] = False  # Whether its forward pass takes pages and 8 bits.

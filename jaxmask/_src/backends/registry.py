@@ -39,8 +39,8 @@ class Choice(NamedTuple):
         if isinstance(own, Functions):
             return own
         if self.is_automatic and self.backend.needs_cuda:
-            portable = next(backend for backend in BACKENDS if not backend.needs_cuda)
-            own = _on_cuda_else(own, portable.passes("cpu", reproducible))
+            in_jnp = next(backend for backend in BACKENDS if not backend.needs_cuda)
+            own = _on_cuda_else(own, in_jnp.passes("cpu", reproducible))
         return checked(own)
 
     def warn_if_slow(self) -> None:
@@ -62,9 +62,11 @@ def named(name: str) -> Backend:
 def choose(asked: str | None, request: Request) -> Choice:
     platform = request.device.platform
     if asked is not None:
-        if obstacle := named(asked).why_not(request._replace(is_named=True)):
-            raise ValueError(f'implementation="{asked}" cannot serve this call: {obstacle}.')
-        return Choice(named(asked), "it was asked for", platform)
+        obstacle = None
+        for backend in (named(asked), *(x for x in BACKENDS if asked in x.other_names)):
+            if (obstacle := backend.why_not(request._replace(is_named=True))) is None:
+                return Choice(backend, "it was asked for", platform)
+        raise ValueError(f'implementation="{asked}" cannot serve this call: {obstacle}.')
     reason = f"the kernels serve {request.dtype} on {request.device.device_kind}"
     for backend in BACKENDS:
         if (obstacle := backend.why_not(request)) is None:

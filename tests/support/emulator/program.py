@@ -65,7 +65,7 @@ def _parsed(statement):
 
 
 def _is_barrier(instruction):
-    return instruction.text == "bar.sync 0"
+    return instruction.text.partition(",")[0] == "bar.sync 0"
 
 
 def _together(instructions):

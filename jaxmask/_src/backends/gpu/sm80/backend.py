@@ -1,6 +1,7 @@
 """What the portable kernels serve, and with which tiles."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,16 +22,16 @@ from jaxmask._src.backends.protocol import (
     Scores,
 )
 from jaxmask._src.core.arrays import pad_axis
-from jaxmask._src.core.device import capability, default_device, shared_memory
+from jaxmask._src.core.device import capability, default_device, is_hopper, shared_memory
 from jaxmask._src.planning.block_list import TileShape
-from jaxmask._src.terms.terms import Bits, Listed, band, parts_of
+from jaxmask._src.planning.visibility import Visibility
 
 _Table = Callable[[Heads, int], Tiling | None]
 _FLOAT32_BITS = 16  # Two bfloat16 terms.
 
 
 class Portable(Backend):
-    name, needs_cuda = "pallas_mma", True
+    name, other_names, needs_cuda = "pallas_mma", ("pallas",), True
 
     def why_not(self, request: Request) -> str | None:
         device, dtype = request.device, request.dtype
@@ -49,16 +50,22 @@ class Portable(Backend):
         tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq
         if not all(table(heads.for_backward(), _room()) for table in tables):
             return f"{dtype} heads of {heads.widest} dims do not fit this card's shared memory"
-        if not request.is_named:
-            return (
-                f"only the portable kernels serve this call on {device.device_kind}. As they have "
-                "not yet run on a GPU, they need asking for, with "
-                f'implementation="{self.name}"'
-            )
         return None
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         return _forward_tiling(inputs)[1]
+
+    def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
+        """All but those for decoding and scores. Hopper has other kernels for 16 bits."""
+        if platform != "gpu":
+            return set()
+        itemsizes, shapes = (4,) if is_hopper(default_device()) else (2, 4), set()
+        for dim, itemsize, plain in itertools.product((32, 64, 128, 256), itemsizes, (True, False)):
+            heads = Heads.of(dim, dim, itemsize, visibility, plain)
+            for table in (tiles.forward, tiles.backward_dkv, tiles.backward_dq):
+                if tiling := table(heads, _room()):
+                    shapes.add(tiling.shape(by_key=table is tiles.backward_dkv))
+        return shapes
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
         from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
@@ -68,12 +75,8 @@ class Portable(Backend):
 
 def _heads(inputs: Inputs) -> Heads:
     query, key, value, visibility, scoring = inputs
-    term, (low, high) = visibility.by_query, band(visibility.by_query)
-    is_light = scoring.is_plain and not parts_of(term, Bits | Listed)
     value_dim = (key if value is None else value).shape[3]
-    return Heads(
-        key.shape[3], value_dim, query.dtype.itemsize, is_light, min(high - low + 1, key.shape[1])
-    )
+    return Heads.of(key.shape[3], value_dim, query.dtype.itemsize, visibility, scoring.is_plain)
 
 
 def _room() -> int:

@@ -42,7 +42,7 @@ from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 _DK, _DV = range(2)
-_Totals = dict[int, mma.Bands]  # Those of dK and dV that a warpgroup sums.
+_Totals = dict[int, list[Array]]  # Those of dK and dV that a warpgroup sums.
 
 
 class _Refs(NamedTuple):

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, TypeAlias
 
+from jax import lax
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
@@ -98,4 +99,4 @@ def emit(ptx: str) -> None:
 
 def meet() -> None:
     """Waits until the block's other warps have come to a `meet`, this one or another."""
-    emit("bar.sync 0;")
+    emit(f"bar.sync 0, {128 * lax.axis_size('warpgroup')};")

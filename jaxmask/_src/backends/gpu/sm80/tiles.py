@@ -7,7 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxmask._src.core.arrays import round_up
+from jaxmask._src.core.symbolic import least
 from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.visibility import Visibility
+from jaxmask._src.terms.terms import Bits, Listed, band, parts_of
+
+SHORT, LONG = 256, 4096  # Of a reach.
 
 
 class Tiling(NamedTuple):
@@ -36,7 +41,17 @@ class Heads(NamedTuple):
     value_dim: int
     itemsize: int
     is_light: bool  # Whether the mask and the options need few registers.
-    reach: int  # The most keys that a query may see.
+    reach: float  # The most keys that a query may see.
+
+    @classmethod
+    def of(
+        cls, dim: int, value_dim: int, itemsize: int, visibility: Visibility, plain: bool
+    ) -> "Heads":
+        term, (low, high) = visibility.by_query, band(visibility.by_query)
+        is_light = plain and not parts_of(term, Bits) + parts_of(term, Listed)
+        return cls(
+            dim, value_dim, itemsize, is_light, min(high - low + 1, least(visibility.kv_len, LONG))
+        )
 
     @property
     def widest(self) -> int:
@@ -64,9 +79,6 @@ class Heads(NamedTuple):
 
     def streamed_room(self, tiling: Tiling) -> int:
         return self.room(tiling.stages * tiling.columns, self.dim, self.value_dim)
-
-
-SHORT, LONG = 256, 4096
 
 
 def forward(heads: Heads, room: int) -> Tiling | None:

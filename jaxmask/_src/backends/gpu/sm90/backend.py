@@ -8,7 +8,7 @@ from jaxmask._src.backends.gpu.common import support
 from jaxmask._src.backends.gpu.sm90 import tiles
 from jaxmask._src.backends.gpu.sm90.tiles import Kind
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes, Request
-from jaxmask._src.core.device import is_hopper
+from jaxmask._src.core.device import default_device, is_hopper
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
 
@@ -37,7 +37,7 @@ class Hopper(Backend):
         shapes = {tiles.backward_dq_tile(kind)[0] for kind in kinds}
         for dim in (64, 128, 256):
             shapes |= {tiles.backward_tile(dim), *(tiles.forward_tile(dim, x)[0] for x in kinds)}
-        return shapes if platform == "gpu" else set()
+        return shapes if platform == "gpu" and is_hopper(default_device()) else set()
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
         from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
