@@ -86,7 +86,8 @@ def forward(heads: Heads, room: int) -> Tiling | None:
     # and lose more than they gain at the edges of short rows.
     paired = []
     if heads.is_light and heads.value_dim * heads.itemsize <= 256 and heads.reach > SHORT:
-        paired = [Tiling(1, 2, columns, stages) for columns in (64, 32) for stages in (2, 1)]
+        columns = (64, 32) if heads.size <= 128 else (32,)  # More would spill, and be no faster.
+        paired = [Tiling(1, 2, n, stages) for n in columns for stages in (2, 1)]
     # Small blocks hide each other's waits, if three or more fit.
     warpgroups = (1, 2) if heads.size <= 128 else (2, 1)
     single = [Tiling(n, 1, columns, 2) for n in warpgroups for columns in (64, 32, 16)]
