@@ -38,6 +38,8 @@ def entry(case: Case, device: str) -> Entry:
 
 
 def attention(case: Case, device: str) -> Callable[..., Tensor]:
+    if device == "cuda":  # TF32, as XLA has by default. Without it, float32 gets no tensor cores.
+        torch.set_float32_matmul_precision("high")
     mask_mod, score_mod = (_variant_mods if isinstance(case, Variant) else _mods)(case, device)
     return functools.partial(
         torch.compile(flex_attention, dynamic=False, fullgraph=True),

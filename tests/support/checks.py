@@ -137,7 +137,7 @@ class Backend:
             live = live_queries if name in ("out", "dq") else live_keys
             assert not np.where(live, 0, result).any(), f"{name} is not 0 for a hidden token"
             if dense is None:
-                self._assert_like_float32(name, result, right, 200 * np.finfo(dtype).eps)
+                self._assert_like_float32(name, result, exact, 200 * np.finfo(dtype).eps)
             else:
                 self._assert_like_dense(name, result, getattr(dense, name), right)
 
@@ -151,13 +151,17 @@ class Backend:
             self.record_property(f"{name}_error[{self.name}]", error)
             assert error <= bound, f"{name} is {error:.2%} off"
 
-    def _assert_like_float32(self, name, result, right, bound):
+    def _assert_like_float32(self, name, result, exact, bound):
         """The kernels' two terms meet the bound in the norm, and the others in each element."""
+        right = getattr(exact, name)
         if not (self.name and self.needs_cuda):
             _assert_close(name, result, right, bound)
             return
-        _assert_close(name, result, right, 2 * bound)
-        if np.abs(right).max(initial=0) > 1e-9:
+        is_zero = np.abs(right).max(initial=0) <= 1e-9
+        # A lone key's dK is a sum over the queries that cancels. dV shows how large its terms are.
+        size = np.abs(exact.dv).max(initial=1) if is_zero and name == "dk" else 1
+        _assert_close(name, result, right, 2 * bound * size)
+        if not is_zero:
             error = float(np.linalg.norm(result - right) / np.linalg.norm(right))
             self.record_property(f"float32_error[{self.name}]", error)
             assert error <= bound, f"{name} is {error:.1e} off"
