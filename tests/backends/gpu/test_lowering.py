@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxmask as jm
 from tests.tools import stress
 from tests.tools.fuzz import trial
 
@@ -19,3 +20,25 @@ def test_ragged_shapes_lower(family, name):
     function, arguments = trial.program(stress.cases(family, np.dtype(dtype))[name])
     lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    ("kibibytes", "dtype", "dim"),
+    [(99, "bfloat16", 256), (99, "float32", 128), (163, "bfloat16", 128)],
+)
+def test_the_portable_kernels_leave_room_for_mosaics_own_byte(monkeypatch, kibibytes, dtype, dim):
+    """Without a card, Mosaic would allow an H100's shared memory."""
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+    def train_and_decode(x):
+        def attend(q):
+            return jm.attention(q, x, x, implementation="pallas_mma").sum()
+
+        return jax.grad(attend)(x), attend(x[:, :1])
+
+    monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.backend._room", lambda: kibibytes << 10)
+    jax.clear_caches()
+    with artificial_shared_memory_limit((kibibytes << 10) - 1):
+        traced = jax.jit(train_and_decode).trace(jax.ShapeDtypeStruct((1, 512, 1, dim), dtype))
+        assert "jaxmask_mma_decode" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    jax.clear_caches()

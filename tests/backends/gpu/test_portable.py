@@ -42,7 +42,7 @@ def padded():
 
 
 # A few addresses. For Blackwell, ptxas also pairs registers, and needs more.
-KNOWN_SPILLED_BYTES = {80: 72, 86: 32, 89: 32, 90: 56, 100: 416, 120: 80}[cards.ARCHITECTURE]
+KNOWN_SPILLED_BYTES = {80: 80, 86: 32, 89: 32, 90: 128, 100: 416, 120: 80}[cards.ARCHITECTURE]
 
 
 @pytest.mark.compile

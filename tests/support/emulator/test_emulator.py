@@ -87,6 +87,8 @@ def test_mosaics_own_ldmatrix_and_mma():
         body,
         out_type=jax.ShapeDtypeStruct((64, 64), jnp.float32),
         scratch_types=[matrices((64, 64), jnp.bfloat16)] * 2,
+        num_threads=1,
+        thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
     )
     a, b = data.normal(2, 64, 64, dtype=jnp.bfloat16)

@@ -152,6 +152,7 @@ def backward_dq(heads: Heads, room: int) -> Tiling | None:
 
 def _first(options: list[Tiling], needs: Callable[[Tiling], int], room: int) -> Tiling | None:
     """The first that puts two warpgroups on a multiprocessor, or else the first that fits."""
-    fitting = [x for x in options if needs(x) <= room]
+    # Mosaic declares one more byte, so a tile that filled the room would compile, but not launch.
+    fitting = [x for x in options if needs(x) < room]
     busy = [x for x in fitting if x.warpgroups > 1 or 2 * needs(x) + 1024 <= room]
     return next(iter(busy + fitting), None)
