@@ -63,8 +63,8 @@ LONG_RULES = {
 
 
 @pytest.mark.parametrize(
-    "name",  # The tests of shapes take those two through the interpreter.
-    [large(name) if name in ("none", "causal") else name for name in SHORT_RULES],
+    "name",  # Other tests take spans like these through the interpreter.
+    [large(name) if name in ("none", "causal", "chunked") else name for name in SHORT_RULES],
 )
 def test_short_rows(backend, name):
     backend.check(SHORT_RULES[name], backend.inputs(SHORT))

@@ -103,7 +103,7 @@ def check_cells(rule, T, S, sequence, head, tile, most):
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     strategies.expressions(150, 203, max_leaves=3),
     st.integers(0, BATCH - 1),

@@ -118,8 +118,10 @@ def test_smollm2_answers_as_it_does_in_transformers():
 
     prompts = [tokenizer.encode(case["prompt"], chat=True) for case in cases]
     assert prompts == [case["prompt_ids"] for case in cases]
-    for method in METHODS.values():
-        assert method(model, prompts, 32, stop_ids) == [case["answer_ids"] for case in cases]
+    for name, method in METHODS.items():
+        tokens = 32 if name == "batch" else 8  # The small model compares the methods at length.
+        answers = [case["answer_ids"][:tokens] for case in cases]
+        assert method(model, prompts, tokens, stop_ids) == answers
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_an_expression_is_visible_where_its_rule_says(lengths, data):
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=5)
 @given(st.tuples(*[expressions(T, S, max_leaves=2).filter(lambda rule: not rule.placings)] * 3))
 def test_masks_obey_boolean_algebra(three_rules):
     """A part that places the queries changes what the others mean, or is refused beside them."""

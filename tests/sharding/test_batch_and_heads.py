@@ -15,7 +15,15 @@ from benchmarks.traffic import traffic
 from tests.support import data, oracle, rules, score_mods
 from tests.support.checks import Backend, with_gradients
 from tests.support.compiling import quick_jit
-from tests.support.meshes import KINDS, compiled, make_mesh, needs_devices, placed, put
+from tests.support.meshes import (
+    KINDS,
+    compiled,
+    kinds_in_turn,
+    make_mesh,
+    needs_devices,
+    placed,
+    put,
+)
 
 pytestmark = needs_devices
 slow = pytest.mark.slow
@@ -126,10 +134,7 @@ def test_gradients_of_what_shards_share_are_summed(kind, backend_name):
     assert "all-reduce" in sent
 
 
-@KINDS
-@pytest.mark.parametrize(
-    ("heads", "kv_heads"), [(8, 2), pytest.param(4, 1, marks=slow), pytest.param(12, 3, marks=slow)]
-)
+@kinds_in_turn(("heads", "kv_heads"), [(8, 2), (4, 1), (12, 3)])
 def test_fewer_key_heads_than_shards(kind, heads, kv_heads):
     mesh, x = make_mesh(kind, data=2, model=4), inputs(kv_heads, heads)
     sent = check(mesh, x, rules.causal(), jm.causal(), kv_spec=("data",))

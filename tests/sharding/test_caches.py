@@ -8,7 +8,7 @@ import pytest
 import jaxmask as jm
 from tests.support import data
 from tests.support.compiling import quick_jit
-from tests.support.meshes import KINDS, make_mesh, needs_devices, put
+from tests.support.meshes import KINDS, kinds_in_turn, make_mesh, needs_devices, put
 
 pytestmark = [needs_devices, pytest.mark.slow]
 
@@ -23,8 +23,7 @@ def assert_same_on_a_mesh(kind, run):
     assert not np.isnan(got[0]).any()
 
 
-@KINDS
-@pytest.mark.parametrize("own", [{"storage": "int8"}, {"pages": 24, "page_size": 4}], ids=str)
+@kinds_in_turn(["own"], [[{"storage": "int8"}], *[[{"pages": 24, "page_size": 4}]] * 2])
 def test_every_edit(kind, own):
     def run(q, k, v):
         cls = jm.PagedKVCache if "pages" in own else jm.KVCache

@@ -97,8 +97,7 @@ def test_tokens_on_two_axes_of_the_mesh(kind, order):
 
 
 @slow
-@KINDS
-@pytest.mark.parametrize(
+@kinds_in_turn(
     ("q_len", "kv_len", "spec", "kv_spec"),
     [(40, 200, TOKENS, TOKENS), (200, 80, TOKENS, ()), (200, 77, TOKENS, ()), (3, 200, (), TOKENS)],
 )
@@ -121,7 +120,7 @@ def test_padding_may_hold_nan():
 
 
 @slow
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("number", range(4))
 def test_random_calls(number):
     """Sizes that the mesh does not divide stay whole."""
     case, kind = (

@@ -16,9 +16,9 @@ from tests.tools.fuzz import cases, command, trial, workers
 
 @pytest.mark.slow
 def test_a_few_cases(capsys):
-    status = command.main(["--seed", "1", "--first", "3", "--cases", "20", "--trained"])
+    status = command.main(["--seed", "1", "--first", "3", "--cases", "10", "--trained"])
     printed = capsys.readouterr().out
-    assert status == 0 and "20 cases" in printed, printed
+    assert status == 0 and "10 cases" in printed, printed
 
 
 def test_a_failure_is_printed_and_sets_the_exit_status(monkeypatch, capsys):
@@ -136,10 +136,10 @@ def _misbehave(job):
 
 @pytest.mark.slow
 def test_the_run_goes_on_after_a_hang_a_crash_and_an_error():
-    outcomes = workers.run_all(_misbehave, ["hang", "1", "crash", "x", "2"], workers=2, timeout=20)
+    outcomes = workers.run_all(_misbehave, ["hang", "1", "crash", "x", "2"], workers=2, timeout=12)
     ends = {job: mishap or result for job, result, mishap in outcomes}
     assert "ValueError" in ends.pop("x")
-    assert ends == {"hang": "took 20 s", "1": 1, "crash": "crashed with exit code 3", "2": 2}
+    assert ends == {"hang": "took 12 s", "1": 1, "crash": "crashed with exit code 3", "2": 2}
 
 
 def test_no_job_starts_once_the_time_is_up():

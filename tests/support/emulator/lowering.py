@@ -58,7 +58,7 @@ def _call_emulator(context, *args, **parameters):
     with ThreadPoolExecutor(1) as fresh:  # Another thread is under no mesh.
         text = fresh.submit(cards.ptx, alone.bind, *context.avals_in).result()
     program = Program.of(next(x for x in text.split(".version") if "mosaic_gpu_kernel" in x))
-    assert shared_bytes <= cards.CARDS[cards.ARCHITECTURE][1] << 10
+    assert shared_bytes < cards.CARDS[cards.ARCHITECTURE][1] << 10
 
     def run(*inputs):
         memory = GlobalMemory(inputs, context.avals_out, aliases)
