@@ -90,12 +90,11 @@ def test_a_bound_masks_state_has_the_masks_own_paths():
 
 
 @slow
-def test_a_thousand_masks_joined_in_a_loop():
+@pytest.mark.parametrize("on_the_left", [False, True])
+def test_a_thousand_masks_joined_in_a_loop(on_the_left):
     parts = [rules.window(n % 3, 0) if n % 7 else rules.prefix(n // 500) for n in range(1000)]
-    masks = [rule.mask() for rule in parts]
-    mask = functools.reduce(operator.or_, masks)
-    from_the_right = functools.reduce(lambda a, b: b | a, reversed(masks))
-    assert jax.tree.structure(from_the_right) == jax.tree.structure(mask)
+    join = (lambda a, b: b | a) if on_the_left else operator.or_
+    mask = functools.reduce(join, (rule.mask() for rule in parts))
     visible = np.any([rule.visible(8, 8) for rule in parts], 0)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(mask)).to_array(8, 8)[0], visible)
     assert repr(mask).count("|") == 999
