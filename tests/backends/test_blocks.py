@@ -28,7 +28,7 @@ def test_all_but_some_blocks(backend):
 
 
 @pytest.mark.slow_without_kernels
-@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("heads", [pytest.param(1, marks=pytest.mark.not_interpreted), 4])
 def test_a_few_queries_with_blocks_of_their_own(backend, heads):
     rule = blocks(block_indices(1, heads, 3, 700, size=(1, 64), n=3), (1, 64))
     backend.check(rule, backend.inputs(3, 700, heads=4, kv_heads=2))

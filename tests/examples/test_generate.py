@@ -107,7 +107,8 @@ def as_text(ids):
 
 
 @pytest.mark.slow
-def test_smollm2_answers_as_it_does_in_transformers():
+@pytest.mark.parametrize("method", METHODS)
+def test_smollm2_answers_as_it_does_in_transformers(method):
     lines = Path(__file__).with_name("smollm2_answers.jsonl").read_text().splitlines()
     cases = [json.loads(line) for line in lines]
     # One by one, as a mirror of the hub may serve a model's files but no list of them.
@@ -118,10 +119,7 @@ def test_smollm2_answers_as_it_does_in_transformers():
 
     prompts = [tokenizer.encode(case["prompt"], chat=True) for case in cases]
     assert prompts == [case["prompt_ids"] for case in cases]
-    for name, method in METHODS.items():
-        tokens = 32 if name == "batch" else 8  # The small model compares the methods at length.
-        answers = [case["answer_ids"][:tokens] for case in cases]
-        assert method(model, prompts, tokens, stop_ids) == answers
+    assert METHODS[method](model, prompts, 32, stop_ids) == [case["answer_ids"] for case in cases]
 
 
 @pytest.mark.slow

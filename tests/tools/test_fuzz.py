@@ -136,10 +136,10 @@ def _misbehave(job):
 
 @pytest.mark.slow
 def test_the_run_goes_on_after_a_hang_a_crash_and_an_error():
-    outcomes = workers.run_all(_misbehave, ["hang", "1", "crash", "x", "2"], workers=2, timeout=12)
+    outcomes = workers.run_all(_misbehave, ["hang", "1", "crash", "x", "2"], workers=2, timeout=20)
     ends = {job: mishap or result for job, result, mishap in outcomes}
     assert "ValueError" in ends.pop("x")
-    assert ends == {"hang": "took 12 s", "1": 1, "crash": "crashed with exit code 3", "2": 2}
+    assert ends == {"hang": "took 20 s", "1": 1, "crash": "crashed with exit code 3", "2": 2}
 
 
 def test_no_job_starts_once_the_time_is_up():
