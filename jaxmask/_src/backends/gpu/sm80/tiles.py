@@ -124,9 +124,8 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
     elif heads.size > 128:
         options = each(2, 2, 64, roles=True) * heads.is_light + each(2, 1, 32)
         options += each(2, 1, 64, 32, 16, roles=True)
-    elif (
-        heads.is_light and heads.itemsize == 2
-    ):  # Both fit, and two blocks hide each other's starts.
+    elif heads.is_light and heads.itemsize == 2:
+        # Without roles two blocks fit, and hide each other's starts. Long rows have few starts.
         options = [Tiling(2, 2, 128, 2, True)] * (heads.reach >= LONG) + each(1, 2, 32)
     else:
         options = each(1, 1, 64, 32)
