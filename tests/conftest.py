@@ -46,6 +46,7 @@ def pytest_configure(config):
     gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage.
     if not config.option.compile:
         compiling.compile_everything_quickly()
+    compiling.lower_kernels_quickly()
     if config.option.devices:
         jax.config.update("jax_num_cpu_devices", config.option.devices)
     if config.option.interpret:

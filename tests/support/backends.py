@@ -41,11 +41,12 @@ def without_gpu(name):
 
 @contextlib.contextmanager
 def always_tiled():
-    """Treats short sequences as long ones: in tiles, and with bits for a band alone."""
+    """Treats short sequences as long ones: in large tiles, and with bits for a band alone."""
     with (
         mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1),
         mock.patch("jaxmask._src.masks.arbitrary._MARGIN", 0),
         mock.patch("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 64),
+        mock.patch("jaxmask._src.backends.gpu.sm90.tiles.is_too_small", lambda _: False),
     ):
         yield
 
@@ -67,5 +68,5 @@ def why_not(name, *, has_gpu):
 
 
 def _why_not(name, dtype, dim=64):
-    request = Request(default_device(), jnp.dtype(dtype), dim, dim, is_named=True)
+    request = Request(default_device(), jnp.dtype(dtype), dim, dim, 1, 1, is_named=True)
     return registry.named(name).why_not(request)

@@ -42,6 +42,19 @@ def compile_everything_quickly():
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ["XLA_FLAGS"]])
 
 
+def lower_kernels_quickly():
+    """Mosaic sorts values by name, and verifies a kernel to print each: a fifth of its time."""
+    if jax.__version_info__ < (0, 11, 2):
+        return
+    from jax.experimental.mosaic.gpu.layout_inference import ValueSite
+
+    def name(site):
+        text = site.operation.operation.get_asm(assume_verified=True, skip_regions=True)
+        return f"{text.partition('(')[0]}:{site.type.name}-{site.index}"
+
+    ValueSite.__str__ = name
+
+
 def users_environment():
     """For a child process whose programs take longer to run than to compile."""
     ours = "XLA_FLAGS", *map(str.upper, _QUICK_SETTINGS)

@@ -14,7 +14,14 @@ from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDet
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmask._src.backends.gpu.common import combine, fusing, intrinsics, layout, tile_scheduler
+from jaxmask._src.backends.gpu.common import (
+    combine,
+    fusing,
+    intrinsics,
+    layout,
+    thread_order,
+    tile_scheduler,
+)
 from jaxmask._src.backends.gpu.sm90 import dq_zeroing, wgmma
 
 _copy = plgpu.copy_smem_to_gmem
@@ -69,6 +76,26 @@ def _column_of_thread(width):
     return jax.lax.broadcasted_iota("int32", (64, width), 1) & 0b110
 
 
+def _places_in_threads(strips):
+    """For each pair of a tile: its strip of 8 columns, its thread, and which of 4 numbers it is."""
+    row, column = (jax.lax.broadcasted_iota("int32", (64, 8 * strips), n) for n in range(2))
+    return (
+        column // 8,
+        row // 16 * 32 + row % 8 * 4 + column % 8 // 2,
+        row % 16 // 8 * 2 + column % 2,
+    )
+
+
+def _load_in_thread_order(tile):
+    (strip, thread, number), at_once = _places_in_threads(tile.shape[0]), 4 // tile.dtype.itemsize
+    return tile[...].reshape(-1, 128, at_once, 4)[strip // at_once, thread, strip % at_once, number]
+
+
+def _add_in_thread_order(tile, x):
+    strip, thread, number = _places_in_threads(tile.shape[0])
+    tile[...] = tile[...].at[strip, number * 128 + thread].add(x)
+
+
 _COUNTERS = {
     "warp_acquire_add": _fetch_add,
     "warp_release_add": _fetch_add,
@@ -114,6 +141,7 @@ def interpreted():
         _only_in_shared_memory("check_read"),
         _only_in_shared_memory("check_write"),
         mock.patch.multiple(intrinsics, **_INTRINSICS),
+        mock.patch.multiple(thread_order, load=_load_in_thread_order, add=_add_in_thread_order),
         mock.patch.multiple(dq_zeroing, **_COUNTERS),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
         # It cannot reshape a reference.

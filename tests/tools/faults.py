@@ -160,8 +160,8 @@ FAULTS = {
     ),
     "kernel_backward_without_dropout": Fault(
         "backends/gpu/common/tile_gradient.py",
-        "if self.scorer.drops:",
-        "if False:",
+        "slopes[0] > 0, centred",
+        "slopes[0] != 0, centred",
         "scores/test_dropout.py::test_output_and_gradients[pallas]",
     ),
     "backward_keeps_padding_queries": Fault(

@@ -59,7 +59,7 @@ class Call:
         checked = _checked_options(query, sizes, arguments)
         # Without values, only the scale and the cap act inside a kernel.
         score_fn = checked.function.program if checked.function and len(operands) == 3 else None
-        dims = key.shape[-1], last.shape[-1]
+        dims = key.shape[-1], last.shape[-1], sizes.q_len, sizes.kv_len
         bits = wanted_bits(arguments.get("precision"), dtype_of(query))
         request = Request(
             device_of(query), dtype_of(query), *dims, score_fn, bits, is_symbolic(*sizes.shape)

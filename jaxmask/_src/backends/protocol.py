@@ -106,6 +106,8 @@ class Request(NamedTuple):
     dtype: jnp.dtype
     dim: int
     value_dim: int
+    q_len: int
+    kv_len: int
     score_fn: Program | None = None
     bits: int = 0  # The significant bits of the operands that `precision` asks products to keep.
     is_symbolic: bool = False  # Whether a size is, as `jax.export` allows.

@@ -1,19 +1,17 @@
-"""Dropout as a hash of one random word for each query and one for each key.
+"""Dropout from one random odd word for each query and one for each key.
 
-Any tile of the pattern can so be made anywhere, in any order, with a few integer operations.
+A pair is kept if the product of its words, modulo 2**32, is large enough. So any tile can be made
+anywhere, with one multiplication a pair. Odd words form a group, so the pairs of a row are exactly
+independent, as are those of a column.
 """
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import Sizes
-
-# Odd constants with well-spread bits: the multipliers of MurmurHash3's last stage.
-_FIRST, _SECOND = np.array([0x85EBCA6B, 0xC2B2AE35], np.uint32).view(np.int32).tolist()
 
 
 @pytree
@@ -25,7 +23,7 @@ class Dropout:
     @classmethod
     def of(cls, rate: float, rng: Array, sizes: Sizes, *, broadcast: bool) -> "Dropout":
         shape = *((1, 1) if broadcast else (sizes.batch, sizes.heads)), sizes.q_len + sizes.kv_len
-        words = lax.bitcast_convert_type(jax.random.bits(rng, shape, jnp.uint32), jnp.int32)
+        words = lax.bitcast_convert_type(jax.random.bits(rng, shape, jnp.uint32), jnp.int32) | 1
         return cls(rate, words[..., : sizes.q_len, None], words[..., None, sizes.q_len :])
 
     @property
@@ -34,9 +32,7 @@ class Dropout:
         return 1 / (1 - self.rate)
 
     def kept(self) -> Bool[Array, "..."]:
-        mixed = (self.query_words ^ self.key_words) * _FIRST
-        mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * _SECOND
-        return mixed >= int(self.rate * 2**32) - 2**31
+        return self.query_words * self.key_words >= int(self.rate * 2**32) - 2**31
 
     def apply(self, weights: Array) -> Array:
         return jnp.where(self.kept(), weights * self.gain, 0)

@@ -65,10 +65,10 @@ class Scoring:
         return replace(self, score_mod=score_mod, dropout=jax.tree.map(transform, self.dropout))
 
     def without_pairs(self) -> Self:
-        """For a kernel that needs only the scale, the cap and the sinks."""
-        return replace(
-            self, score_mod=self.score_mod and self.score_mod.with_arrays(()), dropout=None
-        )
+        """For a kernel that needs only the scale, the cap, the sinks and dropout's gain."""
+        score_mod = self.score_mod and self.score_mod.with_arrays(())
+        dropout = jax.tree.map(lambda _: None, self.dropout)
+        return replace(self, score_mod=score_mod, dropout=dropout)
 
     def scores(
         self,

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32, Shaped
 
 from jaxmask._src.backends.correction import Correction
+from jaxmask._src.backends.gpu.common import thread_order
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.protocol import Attended, Normaliser
 from jaxmask._src.core.arrays import pad_axis, pad_pairs, round_up
@@ -17,6 +18,7 @@ from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.scores.scoring import Scoring
 
 LONGEST_TILE = 128  # Every side of a backward tile divides this, so one padding serves them all.
+_MOST_COPIED_PAIRS = 1 << 24  # A larger bias is seldom read often enough to repay a copy.
 
 
 class BackwardInputs(NamedTuple):
@@ -53,7 +55,10 @@ def laid_out(scoring: Scoring, shape: TileShape) -> Scoring:
 
     def lay_out(x: Array) -> Array:
         x = x.astype(jnp.int32) if x.dtype == bool else x
-        return pad_pairs(x.swapaxes(2, 3) if shape.by_key else x, shape.rows, shape.columns)
+        x = pad_pairs(x.swapaxes(2, 3) if shape.by_key else x, shape.rows, shape.columns)
+        may_copy = shape.by_key or x.size <= _MOST_COPIED_PAIRS  # Turning it is a copy anyway.
+        is_whole = 1 not in x.shape[2:] and x.dtype.itemsize in (2, 4)
+        return thread_order.for_loading(x) if may_copy and is_whole else x
 
     return scoring.map_pairs(lay_out)
 

@@ -1,6 +1,7 @@
 """The statistics that the backward kernels read for each query, and how they are made."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jaxmask._src.core.arrays import Where
 
 # A weight is `exp2((score - shift) * to_level - level)`. The shift is a row max that is `FAR`, and
 # 0 for any other. If a tile has none that is, its shifts are left out, and stored as infinite.
+# Under dropout the level makes the weights larger by its gain, and `delta` is smaller by as much.
 LEVEL, MINUS_DELTA, SHIFT = STATS = range(3)
 
 
@@ -44,8 +46,8 @@ class StatSources(NamedTuple):
 
     def begin(
         self, stats: Ref, scorer: Scorer, where: Where, first_row: Array, tile: int
-    ) -> Array | int:
-        """Writes the level and shift of 64 queries. `MINUS_DELTA` is the result less `delta`.
+    ) -> Callable[[Array | int], None]:
+        """Writes the level and shift of 64 queries. The result takes `delta`, and writes the rest.
 
         The kernels will read them in tiles of at most `tile` queries.
         """
@@ -67,8 +69,15 @@ class StatSources(NamedTuple):
             is_far, any_is = (x * scorer.to_level > FAR for x in (own, greatest))
             level = jnp.where(is_far, 0, level)
             shift = jnp.where(any_is, jnp.where(is_far, row_max, 0), shift)
+        log_sum = log_sum - math.log(scorer.gain) if scorer.drops else log_sum
         stats[LEVEL], stats[SHIFT] = level + log_sum * LOG2_E, shift
-        return 0 if self.d_lse is None else jnp.where(is_empty, 0, load(self.d_lse))
+        d_lse = 0 if self.d_lse is None else jnp.where(is_empty, 0, load(self.d_lse))
+
+        def finish(delta: Array | int) -> None:
+            minus_delta = d_lse - delta
+            stats[MINUS_DELTA] = minus_delta * (1 / scorer.gain) if scorer.drops else minus_delta
+
+        return finish
 
 
 def delta(d_out: Ref, out: Ref, remainder: Ref) -> Float[Array, "rows"]:

@@ -1,11 +1,14 @@
 """`Scoring` inside a kernel: from a tile's products to its weights, and back."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -77,6 +80,16 @@ class Scorer:
         sink = sinks[shared_index(sinks, (self._sequence, head))]
         return lambda: jnp.minimum(sink * (1 / self.unit), HIGHEST)
 
+    def loading(self, tile: Tile) -> "Scorer":
+        """For one tile. Make it before waiting for the products: it starts loading the options."""
+        score_mod, dropout = self._scoring.score_mod, self._scoring.dropout
+        if score_mod is not None and score_mod.has_bias:
+            bias, *others = score_mod.arrays
+            score_mod = score_mod.with_arrays([tile.pairs(bias), *others])
+        loading, dropout = copy.copy(self), jax.tree.map(tile.pairs, dropout)
+        loading._scoring = replace(self._scoring, score_mod=score_mod, dropout=dropout)
+        return loading
+
     def scores(self, products: Array, tile: Tile) -> Array:
         if self._scoring.score_mod is not None:
             return _whole(on_tile(self._of_pair, *self._arguments(products, tile)), tile)
@@ -105,9 +118,12 @@ class Scorer:
 
         return scores, lambda weights: [times(weights, slope) for slope in slopes]
 
-    def dropper(self, tile: Tile) -> Callable[[Array], Array]:
-        dropout = jax.tree.map(tile.pairs, self._scoring.dropout)
-        return (lambda weights: weights) if dropout is None else dropout.apply
+    def drop(self, x: Array, tile: Tile, fill: Array | float = 0) -> Array:
+        """Dropout without its gain, which is cheaper to apply once a row."""
+        if (dropout := jax.tree.map(tile.pairs, self._scoring.dropout)) is None:
+            return x
+        # Without the barrier LLVM would choose after rounding, and so unpack and pack each pair.
+        return lax.optimization_barrier(jnp.where(dropout.kept(), x, fill))
 
     def _arguments(self, products: Array, tile: Tile) -> tuple[Array, ...]:
         score_mod = self._scoring.score_mod

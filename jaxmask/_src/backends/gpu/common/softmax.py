@@ -51,7 +51,7 @@ class OnlineSoftmax:
 
     row_max: PerRow
     totals: Float[Array, "rows lanes"]  # Threads add up their shares once, at the end.
-    # For a `Correction`. The tally is like `totals`, of rounded weights and times dropout's gain.
+    # For a `Correction`. The tally is like `totals`, of rounded weights.
     anchors: Int32[Array, "rows"] | None
     tally: Float[Array, "rows lanes"] | None
     max_weight: float = static()
@@ -117,10 +117,10 @@ class OnlineSoftmax:
         level -= math.log2(self.max_weight)
         weights = jnp.exp2(scores * scorer.to_level - by_row(level, scores))
         added = replace(self, totals=self.totals + lane_sums(weights))
-        kept = scorer.dropper(tile)(weights)
+        kept = scorer.drop(weights, tile)
         # The weights that are dropped are never rounded, and count as they are.
         if scorer.drops and self.tally is not None:
-            added = replace(added, tally=self.tally + lane_sums(weights * scorer.gain - kept))
+            added = replace(added, tally=self.tally + (lane_sums(weights) - lane_sums(kept)))
         return added, kept
 
     def count(self, rounded: Pairs, add_sums: AddSums = _add_lane_sums) -> Self:
@@ -132,13 +132,14 @@ class OnlineSoftmax:
     def finish(self, sums: Sums, scorer: Scorer, sink: Sink | None = None) -> Finished:
         """Normalises the sums of weighted values."""
         row_max, total, rescale = self.row_max, self.totals.sum(axis=1), 1.0
-        excess = None if self.tally is None else self.tally.sum(axis=1) * (1 / scorer.gain) - total
+        excess = None if self.tally is None else self.tally.sum(axis=1) - total
         if sink is not None:
             score, exp = fragments.per_row_of(sink()), lambda x: jnp.exp2(x * scorer.to_level)
             row_max, total, rescale = with_sink(row_max, total, score, exp, self.max_weight)
         normaliser = Normaliser(row_max, jnp.log2(total * (1 / self.max_weight)) * math.log(2))
         factor = rescale / jnp.where(total == 0, 1, total)
         growth = None if excess is None else 1 + excess * factor
+        factor = factor * scorer.gain if scorer.drops else factor
         return Finished(sums * by_row(factor, sums), normaliser, growth, self.anchors)
 
     def _must_move(self, scorer: Scorer) -> Bool[Array, "rows"]:

@@ -8,8 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32, Shaped
 
-from jaxmask._src.backends.gpu.common import fragments
-from jaxmask._src.backends.gpu.common.fragments import MATRIX, ROWS, Ref
+from jaxmask._src.backends.gpu.common import fragments, thread_order
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref
 from jaxmask._src.core.arrays import Where, shared_index
 
 # A thread holds two neighbours of every 8 columns. These bits of a column say which two; without
@@ -41,7 +41,11 @@ class Tile(NamedTuple):
         return plgpu.layout_cast(lax.broadcast_in_dim(x, (ROWS, self.width), axes), MATRIX)
 
     def pairs(self, values: Ref) -> Shaped[Array, "rows columns"]:
-        """Loads from an array that broadcasts to `(batch, heads, rows, columns)`."""
+        """Loads from an array that `laid_out` gave, unless that has been done."""
+        if values.ndim == 2:
+            return values
+        if values.ndim == 5:
+            return thread_order.load(self.strips(values))
         lead = shared_index(values, self.where)
         match values.shape[2:]:
             case (1, 1):
@@ -52,6 +56,11 @@ class Tile(NamedTuple):
                 return self.spread(fragments.load_per_column(values.at[*lead, 0, self.columns]), 1)
         own = values.at[*lead, self.rows, self.columns]
         return plgpu.load(own, layout=MATRIX, optimized=False)
+
+    def strips(self, values: Ref) -> Ref:
+        """The tile's part of an array in `thread_order`."""
+        own = self.first_row >> 6, pl.ds(self.first_column >> 3, self.width // LANES)
+        return values.at[*shared_index(values, self.where), *own]
 
     def split_columns(self) -> tuple[Int32[Array, "rows columns"], Int32[Array, "rows columns"]]:
         """Each column's place in the tile, as the thread's part and a constant part."""

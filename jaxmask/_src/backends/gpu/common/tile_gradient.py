@@ -1,35 +1,30 @@
 """What the backward kernels share: a tile's gradient, and the buffers for the operands' ones."""
 
-import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import fragments
-from jaxmask._src.backends.gpu.common.fragments import LANES, Ref
+from jaxmask._src.backends.gpu.common import fragments, thread_order
+from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, Ref
 from jaxmask._src.backends.gpu.common.query_stats import SHIFT
 from jaxmask._src.backends.gpu.common.scorer import SLACK, Scorer
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.protocol import ArrayGradients
-from jaxmask._src.core.arrays import round_up, shared_index
+from jaxmask._src.core.arrays import round_up
 from jaxmask._src.planning.block_list import TileShape
 
 _ROW_WRITERS = 2  # So many warpgroups may add to a row, each to partial sums of its own.
-# A row's partial sums fill part of a cache line, which newer jax refuses unless told to allow it.
-_ALLOW_UNCOALESCED = (
-    {"optimized": False} if "optimized" in inspect.signature(plgpu.atomic_add).parameters else {}
-)
+# A smaller buffer that all sequences share gets copies, or their adds would queue at a few lines.
+_LEAST_SUMS = 1 << 19
 
 
 class OperandGradients(NamedTuple):
-    """Float32 buffers in a kernel's orientation, by the place of their operand in the `ScoreMod`.
+    """Float32 sums, turned and in `thread_order`, by their operand's place in the `ScoreMod`.
 
     An operand that varies along the columns gets a gradient for each pair, and any other gets a
     few partial sums for each row. Only a buffer of pairs that sequences or heads share is added
@@ -49,24 +44,31 @@ class OperandGradients(NamedTuple):
         rows, columns = round_up(rows, shape.rows), round_up(columns, shape.columns)
 
         def buffer(like: Array) -> Ref:
-            full = *(sizes[:2] if reproducible else like.shape[:2]), rows, columns
-            by_row = *sizes[:2], rows, _ROW_WRITERS * LANES
-            return jax.new_ref(jnp.zeros(by_row if _is_per_row(like, shape) else full, jnp.float32))
+            if _is_per_row(like, shape):
+                lead, width = sizes[:2], _ROW_WRITERS * LANES
+            else:
+                copies = _LEAST_SUMS // (like.shape[1] * rows * columns)
+                shared = min(sizes[0], max(len(like), copies)), like.shape[1]
+                lead, width = sizes[:2] if reproducible else shared, columns
+            strips = rows // ROWS, width // LANES, thread_order.STRIP
+            return jax.new_ref(jnp.zeros((*lead, *strips), jnp.float32))
 
         return cls(wanted, {place: buffer(like) for place, like in wanted.items()}, shape)
 
     def add(self, place: int, gradient: Array, tile: Tile, consumer: Array | int) -> None:
-        buffer, columns = self.buffers[place], tile.columns
+        buffer, (sequence, head) = self.buffers[place], tile.where
         if _is_per_row(self.wanted[place], self.shape):
             gradient = fragments.lane_sums(gradient)
-            columns = pl.ds(consumer * LANES, LANES)
-        own = buffer.at[*shared_index(buffer, tile.where), tile.rows, columns]
-        plgpu.atomic_add(own, gradient, **_ALLOW_UNCOALESCED)
+            tile = tile._replace(first_column=jnp.int32(consumer * LANES), width=LANES)
+        tile = tile._replace(where=(lax.rem(sequence, jnp.int32(buffer.shape[0])), head))
+        thread_order.add(tile.strips(buffer), gradient)
 
     def collect(self) -> dict[int, Array]:
         def to_shape(buffer: Ref, like: Array) -> Array:
-            total = jax.freeze(buffer).swapaxes(2, 3) if self.shape.by_key else jax.freeze(buffer)
             shared = [axis for axis, size in enumerate(like.shape) if size == 1]
+            total = jax.freeze(buffer).sum([n for n in shared if n < 2], keepdims=True)
+            total = thread_order.from_sums(total)
+            total = total.swapaxes(2, 3) if self.shape.by_key else total
             return total.sum(shared, keepdims=True)[*map(slice, like.shape)]
 
         return {place: to_shape(self.buffers[place], like) for place, like in self.wanted.items()}
@@ -92,6 +94,10 @@ class TileGradient(NamedTuple):
     tile: Tile
     stats: Ref  # `(stats, queries)`.
 
+    def at(self, tile: Tile) -> "TileGradient":
+        """For `weigh`. Make it before waiting for the products."""
+        return self._replace(scorer=self.scorer.loading(tile), tile=tile)
+
     def stat(self, index: int) -> Array:
         load = fragments.load_per_column if self.tile.by_key else fragments.load_per_row
         return self.tile.spread(load(self.stats.at[index]), int(self.tile.by_key))
@@ -115,15 +121,24 @@ class TileGradient(NamedTuple):
         if is_shifted is not None:
             scores = lax.cond(is_shifted, shifted, lambda same: same, scores)
         weights = jnp.exp2(scores * scorer.to_level - level)
-        return scorer.dropper(self.tile)(weights), list(pull_back(weights))
+        if not (scorer.drops and scorer.has_known_sums):
+            return scorer.drop(weights, self.tile), list(pull_back(weights))
+        # A negative sign marks the dropped pairs, which spares `of_products` their hash.
+        slopes = list(pull_back(scorer.drop(weights, self.tile, -weights)))
+        return self.weights_from(slopes), slopes
+
+    def weights_from(self, slopes: list[Array]) -> Array:
+        """Where the sums are known, the first slopes are the weights too."""
+        return jnp.maximum(slopes[0], 0) if self.scorer.drops else slopes[0]
 
     def of_products(
         self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
     ) -> Array:
         """From `d_weights - delta`, gives the scaled products' gradient and adds the operands'."""
-        if self.scorer.drops:  # Dropout acts on `d_weights` alone.
-            offset = minus_delta()
-            centred = self.scorer.dropper(self.tile)(centred - offset) + offset
+        if self.scorer.drops and self.scorer.has_known_sums:  # Dropout acts on `d_weights` alone.
+            centred = jnp.where(slopes[0] > 0, centred, -minus_delta())
+        elif self.scorer.drops:
+            centred = self.scorer.drop(centred, self.tile, minus_delta())
         for place, slope in zip(self.operands.wanted, slopes[1:], strict=True):
             self.operands.add(place, slope * centred, self.tile, self.consumer)
         return slopes[0] * centred

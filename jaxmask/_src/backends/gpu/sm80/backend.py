@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from jaxmask._src.backends.protocol import (
     Request,
     Scores,
 )
-from jaxmask._src.core.arrays import pad_axis
+from jaxmask._src.core.arrays import pad_axis, round_up
 from jaxmask._src.core.device import capability, default_device, is_hopper, shared_memory
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
@@ -98,17 +97,17 @@ def _forward_tiling(inputs: Inputs) -> tuple[Tiling, TileShape]:
     return tiling, TileShape(q_len, tiling.columns, heads=heads // inputs.key.shape[2])
 
 
-def _padded(inputs: Inputs, heads: Heads) -> Inputs:
-    query, key = (pad_axis(x, 3, heads.dim) for x in inputs[:2])
-    value: Any = jax.tree.map(lambda x: pad_axis(x, 3, heads.value_dim), inputs.value)
-    return inputs._replace(query=query, key=key, value=value)
+def _aligned(inputs: Inputs) -> Inputs:
+    """Copies and stores move 8 dims at once."""
+    operands = jax.tree.map(lambda x: pad_axis(x, 3, round_up(x.shape[3], 8)), inputs[:3])
+    return Inputs._make([*operands, *inputs[3:]])
 
 
 def _forward(inputs: Inputs) -> Attended:
     from jaxmask._src.backends.gpu.sm80.decode import decode
     from jaxmask._src.backends.gpu.sm80.forward import forward
 
-    (tiling, shape), padded = _forward_tiling(inputs), _padded(inputs, _heads(inputs).for_forward())
+    (tiling, shape), padded = _forward_tiling(inputs), _aligned(inputs)
     is_decoding = inputs.query.shape[1] <= support.MOST_DECODED_QUERIES
     results = decode(padded, tiling, shape) if is_decoding else forward(padded, tiling)
     return jax.tree.map(lambda x: x[..., : inputs.value.shape[3]] if x.ndim == 4 else x, results)
@@ -119,7 +118,7 @@ def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradie
 
     heads = _heads(inputs).for_backward()
     tilings = _tiling(tiles.backward_dkv, heads), _tiling(tiles.backward_dq, heads)
-    *padded, d_arrays = backward(_padded(inputs, heads), saved, *tilings, reproducible=reproducible)
+    *padded, d_arrays = backward(_aligned(inputs), saved, *tilings, reproducible=reproducible)
     dq, dk, dv = (d[..., : x.shape[3]] for d, x in zip(padded, inputs[:3], strict=True))
     return dq, dk, dv, d_arrays
 
@@ -127,4 +126,4 @@ def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradie
 def _score(fill: float, inputs: Inputs) -> Scores:
     from jaxmask._src.backends.gpu.sm80.scores import score
 
-    return score(fill, _padded(inputs, _heads(inputs).for_forward()), tiles.SCORES)
+    return score(fill, _aligned(inputs), tiles.SCORES)

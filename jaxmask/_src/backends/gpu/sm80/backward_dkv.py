@@ -33,6 +33,7 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import Item, TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import buffer, contents
 from jaxmask._src.backends.gpu.sm80.dq_accumulator import DqAccumulator
+from jaxmask._src.backends.gpu.sm80.dq_writer import DqWriter
 from jaxmask._src.backends.gpu.sm80.key_stream import bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Prefetch
 from jaxmask._src.backends.gpu.sm80.query_stream import QueryStream, Visit
@@ -64,14 +65,15 @@ def backward_dkv(
     tiling: Tiling,
     scoring: Scoring,
     operands: OperandGradients,
-    dq: DqAccumulator | None,
+    dq: DqAccumulator | DqWriter | None,
+    reproducible: bool,
 ) -> tuple[Array, ...]:
     (_, k, v, _, _), block_list = inputs, visibility.block_list(tiling.shape(by_key=True))
     order = TileScheduler.of(inputs.q, k, block_list)
-    splits = dq and SplitSchedule.of(order, block_list, inputs)
+    splits = None if reproducible or not dq else SplitSchedule.of(order, block_list, inputs)
     refs = _Refs(
         own=(k, v),
-        buffers=[buffer(tiling.rows, x.shape[3], dtype=x.dtype) for x in (k, v)],
+        buffers=[buffer(tiling.rows, tiling.width(x), dtype=x.dtype) for x in (k, v)],
         real_keys=real_flags(visibility.by_key, k.shape[2], tiling.rows),
         stream=QueryStream.of(tiling, inputs, visibility),
         block_list=block_list,
@@ -106,7 +108,7 @@ class _Kernel(NamedTuple):
     item: Item  # Its head is a key head.
     scorer: Scorer
     operands: OperandGradients
-    dq: DqAccumulator | None
+    dq: DqAccumulator | DqWriter | None
 
     def run(self, split: Split | None) -> None:
         if not self.tiling.has_roles:
@@ -128,11 +130,12 @@ class _Kernel(NamedTuple):
         """Takes all steps, and writes the `wanted` gradients."""
         refs, kv_heads = self.refs, self.refs.own[0].shape[2]
         own = own_tiles(self.item, refs.real_keys, refs.own, refs.buffers)
-        zeros = {n: [matrix_of(0, refs.own[n].shape[3])] * self.tiling.bands for n in wanted}
+        bands, has_sums = self.tiling.bands, isinstance(self.dq, DqAccumulator)
+        zeros = {n: [matrix_of(0, self.tiling.width(refs.own[n]))] * bands for n in wanted}
 
         def along(pipeline: Pipeline[Visit], totals: _Totals) -> _Totals:
             return pipeline._replace(copiers=copiers).run(
-                step, totals, afterwards if self.dq else ()
+                step, totals, afterwards if has_sums else ()
             )
 
         stream = functools.partial(refs.stream.each_pipeline, refs.block_list, self.item, kv_heads)
@@ -148,11 +151,16 @@ class _Kernel(NamedTuple):
         rounded = [x.astype(q.dtype) for x in weights]
         dv = mma.accumulate(totals[_DV], rounded, d_out)  # Now, so that they free their registers.
         d_scores = self._d_scores(gradients, slopes, self._centred(gradients, d_out))
+        if isinstance(self.dq, DqAccumulator) and self.tiling.stages > 1:
+            threads.meet()  # The last step's have been read.
         if self.dq is not None:
-            if self.tiling.stages > 1:
-                threads.meet()  # The last step's have been read.
             self._swap(d_scores)
-        return {_DK: mma.accumulate(totals[_DK], d_scores, q), _DV: dv}
+        dk = mma.accumulate(totals[_DK], d_scores, q)
+        if isinstance(self.dq, DqWriter):
+            threads.meet()
+            swapped, keys = contents(self.refs.d_scores), contents(self.refs.buffers[0])
+            self.dq.write(gradients[0].tile, swapped, keys, stats, self.scorer.scale)
+        return {_DK: dk, _DV: dv}
 
     def _step_for_dv(
         self, visit: Visit, totals: _Totals, prefetch: Prefetch, *tiles: Ref
@@ -206,7 +214,9 @@ class _Kernel(NamedTuple):
     ) -> tuple[mma.Bands, list[list[Array]]]:
         """With their slopes."""
         masks = [TileMask(self.refs.block_list, x.tile, visit.walk.entry) for x in gradients]
-        bands = zip(gradients, mma.dots(self._own()[0], q), masks, strict=True)
+        bands = zip(
+            [x.at(x.tile) for x in gradients], mma.dots(self._own()[0], q), masks, strict=True
+        )
         level, is_shifted = functools.partial(gradients[0].stat, LEVEL), gradients[0].is_shifted()
         prefetch()
         both = [x.weigh(products, mask, level(), is_shifted) for x, products, mask in bands]
@@ -224,7 +234,7 @@ class _Kernel(NamedTuple):
         bands = zip(gradients, slopes, centred, strict=True)
         unrounded = [gradient.of_products([*own], x, minus_delta) for gradient, own, x in bands]
         d_scores = [x.astype(self.refs.d_scores.dtype) for x in unrounded]
-        if self.dq and self._drifts and not self.scorer.has_known_sums:
+        if isinstance(self.dq, DqAccumulator) and self._drifts and not self.scorer.has_known_sums:
             drifts = map(functools.partial(drift, self.scorer), unrounded, d_scores)
             stores.add_column_sums(functools.reduce(operator.add, drifts), self.dq.sums_of(tile))
         return d_scores
@@ -235,13 +245,13 @@ class _Kernel(NamedTuple):
             stores.to_shared(band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, ROWS)])
 
     def _add_drift(self, visit: Visit) -> None:
-        assert self.dq is not None
+        assert isinstance(self.dq, DqAccumulator)
         if self._drifts and self.scorer.has_known_sums:
             row_sums = self.dq.sums_of(self._tiles(visit)[0])
             mma.add_column_sums(contents(self.refs.d_scores), row_sums)
 
     def _add_dq(self, visit: Visit) -> None:
-        assert self.dq is not None
+        assert isinstance(self.dq, DqAccumulator)
         keys, d_scores = contents(self.refs.buffers[0]), contents(self.refs.d_scores)
         blocks = self.dq.blocks_of(self._tiles(visit)[0])
         mma.add_to_global(keys, d_scores, blocks, self.tiling.warpgroups_for_dq)
@@ -259,6 +269,6 @@ class _Kernel(NamedTuple):
             for n, bands in totals.items():
                 for band, total in enumerate(bands):
                     rows = pl.ds(mine.start + band * ROWS, ROWS)
-                    plgpu.atomic_add(destinations[n].at[rows], total)
+                    plgpu.atomic_add(destinations[n].at[rows], total[:, : destinations[n].shape[1]])
 
         store() if split is None else lax.cond(split.out_of == 1, store, lambda: add(split.totals))

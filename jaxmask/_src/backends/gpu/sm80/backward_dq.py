@@ -51,10 +51,10 @@ def backward_dq(
 ) -> tuple[Float[Array, "batch T heads dim"], PerQuery]:
     """dQ in float32 and without the scale, and the sums that show its drift."""
     (q, k, v, d_out, stats), block_list = inputs, visibility.block_list(tiling.shape())
-    (batch, q_len, heads, dim), order = q.shape, TileScheduler.of(q, k, block_list)
+    (batch, q_len, heads, _), order = q.shape, TileScheduler.of(q, k, block_list)
     refs = _Refs(
         own=(q, d_out),
-        buffers=[buffer(tiling.rows, x.shape[3], dtype=x.dtype) for x in (q, d_out)],
+        buffers=[buffer(tiling.rows, tiling.width(x), dtype=x.dtype) for x in (q, d_out)],
         stats=stats,
         stream=KeyStream.of(tiling, k, v),
         block_list=block_list,
@@ -79,7 +79,7 @@ def backward_dq(
         ) -> tuple[Array, Array]:
             tile = band._replace(first_column=column_tile(walk.entry) * tiling.columns)
             mask = TileMask(refs.block_list, tile, walk.entry)
-            gradient = first._replace(tile=tile)
+            gradient = first.at(tile)
             (products,) = mma.dots(queries, k)
             prefetch()
             _, slopes = gradient.weigh(products, mask, level, is_shifted)
@@ -91,7 +91,7 @@ def backward_dq(
             return mma.accumulate([dq], [rounded], k)[0], row_sums
 
         pipeline = refs.stream.pipeline(refs.block_list, refs.real_keys, item, heads, own)
-        dq, row_sums = pipeline.run(step, (matrix_of(0, dim), matrix_of(0, LANES)))
+        dq, row_sums = pipeline.run(step, (matrix_of(0, tiling.width(q)), matrix_of(0, LANES)))
         stores.to_global(dq, refs.dq.at[item.sequence, :, item.head], band.first_row)
         refs.row_sums[*item.where, band.rows] = row_sums.sum(axis=1)
 

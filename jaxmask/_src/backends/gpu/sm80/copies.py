@@ -53,9 +53,9 @@ def contents(buffer: Ref) -> Ref:
 
 
 class Copy(NamedTuple):
-    """Rows past the source's end arrive as zeros, and so does padding, whatever it holds."""
+    """What lies past the source's edges arrives as zeros, and so does padding, whatever it is."""
 
-    source: Ref  # `(tokens, dim)`.
+    source: Ref  # `(tokens, dim)`. A row is whole chunks.
     first_row: Array | int
     destination: Ref  # The `contents` of a buffer.
     real: Ref | None = None  # Zero for the tokens that are padding, in whole tiles.
@@ -64,7 +64,10 @@ class Copy(NamedTuple):
 
     def start(self, warpgroups: int) -> None:
         share, length = _Share.of(self.destination, warpgroups), self.source.shape[0]
-        is_ragged = length % share.rows != 0
+        is_ragged, width = (
+            length % share.rows != 0,
+            self.source.shape[1] * self.source.dtype.itemsize,
+        )
 
         def copy(_: Any, source: Memory, destination: Memory, first: Number, *flags: Any) -> None:
             with share.place() as (row, byte):
@@ -73,8 +76,12 @@ class Copy(NamedTuple):
                     token = first + row + down
                     is_absent = [token >= length] if is_ragged else []
                     is_absent += [_is_padding(token, *flags)] if flags else []
-                    zeroing = [value(functools.reduce(or_, is_absent))] if is_absent else []
                     for across in share.acrosses:
+                        is_beyond = [byte >= width - across] * (
+                            across + share.acrosses.step > width
+                        )
+                        reasons = is_absent + is_beyond
+                        zeroing = [value(functools.reduce(or_, reasons))] if reasons else []
                         to, of = (down * pitch(x) + across for x in (destination, source))
                         ptx = f"cp.async.cg.shared.global [$0 + {to}], [$1 + {of}], {CHUNK}"
                         run(ptx + (", $2;" if zeroing else ";"), *pointers, *zeroing)

@@ -42,14 +42,14 @@ class _Refs(NamedTuple):
 def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
     _, k, v, _, scoring = inputs
     call = PackedCall.of(inputs, shape)
-    batch, kv_heads, rows, dim = call.q.shape
+    batch, kv_heads, rows, _ = call.q.shape
     row_tiles, key_tiles = tile_count(rows, ROWS), tile_count(k.shape[1], tiling.columns)
     splits = most_splits(batch, kv_heads * row_tiles, key_tiles, _RESIDENT_BLOCKS)
     grid = batch, splits, row_tiles, kv_heads  # Neighbouring blocks read neighbouring memory.
     refs = _Refs(
         bundle=call.bundle,
         q=call.q,
-        queries=buffer(ROWS, dim, dtype=k.dtype),
+        queries=buffer(ROWS, tiling.width(k), dtype=k.dtype),
         stream=KeyStream.of(tiling, k, v),
         scoring=call.scoring,
         partials=Partials.of((batch, kv_heads, splits), rows, v.shape[3], scoring),
@@ -74,7 +74,7 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
             )
 
         pipeline = refs.stream.pipeline(block_list, real, item, kv_heads, [own], steps)
-        ((softmax, sums),) = pipeline.run(step, attention.start(v))
+        ((softmax, sums),) = pipeline.run(step, attention.start(v, tiling))
         finished = softmax.finish(sums, attention.scorer)
         refs.partials.store_per_row(part, first_row, finished)
         outs = refs.partials.outs.at[*part, :, pl.ds(0, v.shape[3])]

@@ -11,7 +11,7 @@ from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.sm80 import mma
-from jaxmask._src.backends.protocol import PerQuery
+from jaxmask._src.backends.protocol import PerQuery, Query
 
 
 class DqAccumulator(NamedTuple):
@@ -19,8 +19,8 @@ class DqAccumulator(NamedTuple):
     row_sums: Ref  # `(batch, heads, T)`: they show the drift. Both are in whole tiles.
 
     @classmethod
-    def of(cls, inputs: BackwardInputs) -> Self:
-        (batch, heads, _, tokens), dim = inputs.stats.shape, inputs.q.shape[3]
+    def of(cls, inputs: BackwardInputs, dim: int) -> Self:
+        batch, heads, _, tokens = inputs.stats.shape
         shapes = (batch, heads, tokens // 8, 8 * dim), (batch, heads, tokens)
         return cls(*(jax.new_ref(jnp.zeros(shape, jnp.float32)) for shape in shapes))
 
@@ -31,7 +31,7 @@ class DqAccumulator(NamedTuple):
     def sums_of(self, tile: Tile) -> Ref:
         return self.row_sums.at[*tile.where, tile.columns]
 
-    def collect(self, q_len: int) -> tuple[Float[Array, "batch T heads dim"], PerQuery]:
+    def collect(self, q: Query) -> tuple[Float[Array, "batch T heads dim"], PerQuery]:
         """dQ without the scale, and the sums."""
         dq, row_sums = mma.from_blocks(jax.freeze(self.blocks)), jax.freeze(self.row_sums)
-        return dq[:, :, :q_len].swapaxes(1, 2), row_sums[..., :q_len].mT
+        return dq[:, :, : q.shape[1], : q.shape[3]].swapaxes(1, 2), row_sums[..., : q.shape[1]].mT

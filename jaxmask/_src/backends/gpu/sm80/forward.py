@@ -38,13 +38,13 @@ class _Refs(NamedTuple):
 
 def forward(inputs: Inputs, tiling: Tiling) -> Attended:
     q, k, v, visibility, scoring = inputs
-    (batch, _, heads, dim), block_list = q.shape, visibility.block_list(tiling.shape())
+    (batch, _, heads, _), block_list = q.shape, visibility.block_list(tiling.shape())
     order = TileScheduler.of(q, k, block_list)
     out: Any = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype)
     per_query = batch, heads, block_list.row_tiles * tiling.rows
     refs = _Refs(
         q=q,
-        queries=buffer(tiling.rows, dim, dtype=q.dtype),
+        queries=buffer(tiling.rows, tiling.width(q), dtype=q.dtype),
         stream=KeyStream.of(tiling, k, v),
         block_list=block_list,
         real=real_flags(visibility.by_key, k.shape[2], tiling.columns),
@@ -59,7 +59,7 @@ def forward(inputs: Inputs, tiling: Tiling) -> Attended:
         scorer = Scorer(refs.scoring, item.sequence)
         attention = Attention(own.destination.at[mine], tiles, refs.block_list, scorer)
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, heads, [own])
-        bands = pipeline.run(attention.step, attention.start(v))
+        bands = pipeline.run(attention.step, attention.start(v, tiling))
         for tile, (softmax, sums) in zip(tiles, bands, strict=True):
             _write(refs.results, tile, softmax.finish(sums, scorer, scorer.load_sink(item.head)))
 
@@ -83,33 +83,34 @@ class Attention(NamedTuple):
     block_list: BlockList
     scorer: Scorer
 
-    def start(self, v: Array) -> list[Band]:
+    def start(self, v: Array, tiling: Tiling) -> list[Band]:
         # After a narrow first tile, a row max is often stale, and its anchor too weak a cure.
         max_weight = weight_of_max(v.shape[1], v.dtype)
         softmax = OnlineSoftmax.start(self.scorer, max_weight, always_tallies=True)
-        return [Band(softmax, matrix_of(0, v.shape[3]))] * len(self.tiles)
+        return [Band(softmax, matrix_of(0, tiling.width(v)))] * len(self.tiles)
 
     def step(self, walk: Walk, bands: list[Band], prefetch: Prefetch, k: Ref, v: Ref) -> list[Band]:
-        first_key, scorer = column_tile(walk.entry) * k.shape[0], self.scorer
+        first_key = column_tile(walk.entry) * k.shape[0]
         tiles = [tile._replace(first_column=first_key) for tile in self.tiles]
         masks = [TileMask(self.block_list, tile, walk.entry) for tile in tiles]
+        scorers = [self.scorer.loading(tile) for tile in tiles]
         products = mma.dots(self.queries, k)
         prefetch()
 
-        def rescale(band: Band, products: Array, tile: Tile, mask: TileMask) -> Any:
+        def rescale(band: Band, products: Array, mask: TileMask, scorer: Scorer, tile: Tile) -> Any:
             scores = mask.apply(scorer.scores(products, tile))
             own = threads.own_maxes(scores)
             return band.softmax.update_max(scores, own, band.sums, scorer, tile, is_partial=True)
 
-        def weigh(softmax: OnlineSoftmax, scores: Array, tile: Tile) -> tuple[OnlineSoftmax, Array]:
+        def weigh(softmax: OnlineSoftmax, scores: Array, scorer: Scorer, tile: Tile) -> Any:
             softmax, weights = softmax.add(scores, scorer, tile)
             rounded = weights.astype(v.dtype)
             return softmax.count(rounded, mma.add_row_sums), rounded
 
         # All branches come first, so that the exponentials can run between the MMAs.
-        rescaled = map(rescale, bands, products, tiles, masks)
+        rescaled = map(rescale, bands, products, masks, scorers, tiles)
         softmaxes, scores, sums = zip(*rescaled, strict=True)
-        softmaxes, weights = zip(*map(weigh, softmaxes, scores, tiles), strict=True)
+        softmaxes, weights = zip(*map(weigh, softmaxes, scores, scorers, tiles), strict=True)
         return list(map(Band, softmaxes, mma.accumulate(sums, weights, v)))
 
 

@@ -26,7 +26,7 @@ class KeyStream(NamedTuple):
     @classmethod
     def of(cls, tiling: Tiling, *sources: Array) -> "KeyStream":
         shape = tiling.stages, tiling.columns
-        return cls(sources, tuple(buffer(*shape, x.shape[3], dtype=x.dtype) for x in sources))
+        return cls(sources, tuple(buffer(*shape, tiling.width(x), dtype=x.dtype) for x in sources))
 
     def pipeline(
         self,

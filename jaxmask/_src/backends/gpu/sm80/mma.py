@@ -129,6 +129,25 @@ def from_blocks(totals: Float[Array, "*lead groups 8*dim"]) -> Float[Array, "*le
     return blocks.reshape(*lead, 8 * groups, size // 8)
 
 
+def transposed_dots(
+    left: Memory, right: Memory, row: Number, column: Number, width: int
+) -> tuple[Any, Any]:
+    """In inline code: a warp's part of `left.T @ right`, and of `left.T`'s row sums in 16 bits."""
+    dtype, f32, strips = right.type.element_type, ir.F32Type.get(), width // LANES
+    a = _shared(left, row, _SIDE, is_left=True, is_transposed=True)
+    b, has_sums = _shared(right, column, _SIDE, width, is_transposed=True), dtype != f32
+    ones = threads.words(mgpu.c(1, ir.VectorType.get((2,), dtype))) * 2
+
+    def then_ones(n: int, k: int) -> Sequence[Sequence[Register]]:
+        return [[*(b(n, k)[0] if n * _SIDE < width else ()), *ones]]
+
+    sums = np.array([[[mgpu.c(0, f32)] * 4] * (strips + 1)], object)
+    used, depth = sums[:, : strips + has_sums], left.type.shape[0]
+    _multiply(used, a, then_ones if has_sums else b, depth, dtype)
+    product = filled(f32, (ROWS, width), MATRIX, sums.reshape(-1, 2).tolist())
+    return product, sums[0, -1, ::2]
+
+
 def add_column_sums(tile: Ref, totals: Ref) -> None:
     """Adds those of a 16-bit tile atomically. The block's first warps take 16 columns each."""
     depth, columns = tile.shape

@@ -11,7 +11,6 @@ from jaxtyping import Array
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.padding import real_flags
-from jaxmask._src.backends.gpu.common.query_stats import STATS
 from jaxmask._src.backends.gpu.common.splits import Split, split_of
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import threads
@@ -42,9 +41,9 @@ class QueryStream(NamedTuple):
         sources, (stages, width) = (inputs.q, inputs.d_out), (tiling.stages, tiling.columns)
         return cls(
             sources,
-            tuple(buffer(stages, width, x.shape[3], dtype=x.dtype) for x in sources),
+            tuple(buffer(stages, width, tiling.width(x), dtype=x.dtype) for x in sources),
             inputs.stats,
-            buffer(stages, len(STATS), width, dtype=jnp.float32),
+            buffer(stages, inputs.stats.shape[2], width, dtype=jnp.float32),
             real_flags(visibility.by_query, inputs.q.shape[2], width),
         )
 

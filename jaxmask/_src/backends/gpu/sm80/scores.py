@@ -35,11 +35,11 @@ class _Refs(NamedTuple):
 
 def score(fill: float, inputs: Inputs, tiling: Tiling) -> Scores:
     q, k, _, visibility, scoring = inputs
-    (batch, q_len, heads, dim), width = q.shape, tiling.columns
+    (batch, q_len, heads, _), width = q.shape, tiling.columns
     block_list, key_tiles = visibility.block_list(tiling.shape()), tile_count(k.shape[1], width)
     order = TileScheduler.of(q, k, block_list)
     out = jax.ShapeDtypeStruct((batch, heads, q_len, key_tiles * width), jnp.float32)
-    queries = buffer(tiling.rows, dim, dtype=q.dtype)
+    queries = buffer(tiling.rows, tiling.width(q), dtype=q.dtype)
     refs = _Refs(q, queries, KeyStream.of(tiling, k), block_list, scoring, out)
 
     def body(refs: _Refs) -> None:

@@ -1,6 +1,7 @@
 """From a warpgroup's registers, into shared and global memory."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,29 +75,32 @@ def collect(mailbox: Ref) -> Float[Array, "rows columns"]:
 
 
 def to_global(x: Shaped[Array, "rows columns"], matrix: Ref, first_row: Array) -> None:
-    """Writes the rows from `first_row` on, as far as `matrix` has them."""
-    size = matrix.dtype.itemsize
-    # A row's four threads swap pairs until each has a run, so that they write whole sectors.
-    together = 1 if size == 4 else 4 if x.shape[1] % 32 == 0 else 2
+    """Writes the rows from `first_row` on, as far as `matrix` has rows and columns."""
 
     def store(_: Any, x: Any, matrix: Memory, first: Number) -> None:
-        thread, pairs = thread_in_block(), x.registers.reshape(-1, together, 2)
-        row, lane = first + _first_row(thread), thread & 3
-        column = (lane & together - 1) * LANES + (lane & -together) * 2
-        own = address(matrix, row, column * size)
-        for half in range(2):
-            exists = row + 8 * half < matrix.type.shape[0]
-            for n, strips in enumerate(pairs[..., half]):
-                words = _as_words(list(strips), lane)
-                offset = 8 * half * pitch(matrix) + n * together * LANES * size
-                kind = f".v{len(words)}.b32" if len(words) > 1 else ".b32"
-                operands = ", ".join(f"${place}" for place in range(1, len(words) + 1))
-                ptx = f"st.global{kind} [$0 + {offset}], {{{operands}}};"
-                threads.run_if(exists, ptx, own, *words)
+        write(x, matrix, first + _first_row(thread_in_block()), 0, x.shape[1])
 
     inline(store, (MATRIX, REF, threads.NUMBER))(
         x.astype(matrix.dtype), matrix, jnp.int32(first_row)
     )
+
+
+def write(x: Any, matrix: Memory, row: Number, first_column: Number | int, widest: int) -> None:
+    """`to_global` in inline code, from the thread's first `row`. No warp's part passes `widest`."""
+    size, lane, (rows, columns) = threads.itemsize(matrix), thread_in_block() & 3, matrix.type.shape
+    # A row's four threads swap pairs until each has a run, so that they write whole sectors.
+    together = 1 if size == 4 else math.gcd(x.shape[1] // LANES, 4)
+    column = (lane & together - 1) * LANES + (lane & -together) * 2 + first_column
+    own, pairs = address(matrix, row, column * size), x.registers.reshape(-1, together, 2)
+    for half in range(2):
+        has_row = row + 8 * half < rows
+        for n, strips in enumerate(pairs[..., half]):
+            words, across = _as_words(list(strips), lane), n * together * LANES
+            exists = has_row & (column + across < columns) if widest > columns else has_row
+            kind = f".v{len(words)}.b32" if len(words) > 1 else ".b32"
+            operands = ", ".join(f"${place}" for place in range(1, len(words) + 1))
+            offset = 8 * half * pitch(matrix) + across * size
+            threads.run_if(exists, f"st.global{kind} [$0 + {offset}], {{{operands}}};", own, *words)
 
 
 def _transposed(pairs: list[Register], lane: Number) -> list[Register]:

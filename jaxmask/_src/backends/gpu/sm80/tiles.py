@@ -4,7 +4,9 @@ The order follows from times on an H100. Other cards have less shared memory, an
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jaxtyping import Shaped
 
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.symbolic import least
@@ -13,6 +15,7 @@ from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.terms.terms import Bits, Listed, band, parts_of
 
 SHORT, LONG = 256, 4096  # Of a reach.
+_BACKWARD_MULTIPLE = 32  # The warps share out dQ's dims.
 
 
 class Tiling(NamedTuple):
@@ -21,6 +24,7 @@ class Tiling(NamedTuple):
     columns: int
     stages: int
     has_roles: bool = False  # Whether two warpgroups have the same rows, and share out the MMAs.
+    dim_multiple: int = 16
 
     @property
     def warpgroups_for_dq(self) -> int:
@@ -29,6 +33,10 @@ class Tiling(NamedTuple):
     @property
     def rows(self) -> int:
         return 64 * self.bands * (1 if self.has_roles else self.warpgroups)
+
+    def width(self, x: Shaped[Any, "batch tokens heads dim"]) -> int:
+        """Of a head in shared memory and in registers."""
+        return round_up(x.shape[3], self.dim_multiple)
 
     def shape(self, *, by_key: bool = False) -> TileShape:
         return TileShape(self.rows, self.columns, by_key)
@@ -42,6 +50,7 @@ class Heads(NamedTuple):
     itemsize: int
     is_light: bool  # Whether the mask and the options need few registers.
     reach: float  # The most keys that a query may see.
+    keys: int = LONG
 
     @classmethod
     def of(
@@ -49,9 +58,8 @@ class Heads(NamedTuple):
     ) -> "Heads":
         term, (low, high) = visibility.by_query, band(visibility.by_query)
         is_light = plain and not parts_of(term, Bits) + parts_of(term, Listed)
-        return cls(
-            dim, value_dim, itemsize, is_light, min(high - low + 1, least(visibility.kv_len, LONG))
-        )
+        keys = least(visibility.kv_len, LONG)
+        return cls(dim, value_dim, itemsize, is_light, min(high - low + 1, keys), keys)
 
     @property
     def widest(self) -> int:
@@ -70,8 +78,7 @@ class Heads(NamedTuple):
         return self.padded(16)
 
     def for_backward(self) -> "Heads":
-        """The warps share out dQ's dims."""
-        return self.padded(32)
+        return self.padded(_BACKWARD_MULTIPLE)
 
     def room(self, rows: int, *widths: int) -> int:
         """The bytes of a buffer of each width."""
@@ -132,11 +139,22 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
 
     def needs(x: Tiling) -> int:
         swapped = heads.room(x.rows, x.columns) + x.has_roles * 4 * x.rows * x.columns
-        stats = round_up(x.stages * 3 * (4 * x.columns + 16), 1024)
+        stats = round_up(x.stages * 5 * (4 * x.columns + 16), 1024)
         own = heads.room(x.rows, heads.dim, heads.value_dim)
         return own + heads.streamed_room(x) + swapped + stats
 
-    return _first(options, needs, room)
+    found = _first(_for_all_keys(heads), needs, room) or _first(options, needs, room)
+    return found and found._replace(dim_multiple=_BACKWARD_MULTIPLE)
+
+
+def _for_all_keys(heads: Heads) -> list[Tiling]:
+    """A block that has all keys finishes dQ by itself, which saves three passes over memory."""
+    if heads.keys > SHORT or heads.size > 256:
+        return []
+    columns = 64 if heads.size <= 128 else 32
+    paired = [Tiling(n, 2, 32, 2) for n in (1, 2) if heads.size <= (128 if heads.is_light else 64)]
+    options = [Tiling(1, 1, columns, 2), *paired[:1], Tiling(2, 1, columns, 2), *paired[1:]]
+    return [x for x in options if x.rows >= heads.keys][:1]
 
 
 def backward_dq(heads: Heads, room: int) -> Tiling | None:

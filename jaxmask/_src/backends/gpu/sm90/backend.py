@@ -21,7 +21,9 @@ class Hopper(Backend):
             return f"the kernels need a Hopper GPU (H100, H200), got {request.device.device_kind}"
         if request.dtype not in (jnp.bfloat16, jnp.float16):
             return f"the kernels need bfloat16 or float16, got {request.dtype}"
-        return support.why_not(request)
+        if obstacle := support.why_not(request):
+            return obstacle
+        return "the portable kernels are faster" if tiles.is_too_small(request) else None
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         query, _, value, visibility, scoring = inputs

@@ -182,6 +182,7 @@ class _Kernel(NamedTuple):
         d_scores = unrounded.astype(q.dtype)
         if dq is not None:
             dq.keep(step, scorer, unrounded, d_scores)
+        weights = gradient.weights_from(slopes) if weights is None else weights
         plgpu.wgmma(dv, weights.astype(q.dtype), d_out)
         plgpu.wgmma(dk, d_scores, q)
         plgpu.commit_smem()  # Also keeps TMA behind the reads of `stats`.
@@ -192,7 +193,7 @@ class _Kernel(NamedTuple):
 
     def _weigh(
         self, consumer: Array, scorer: Scorer, step: Array, products: Ref
-    ) -> tuple[Visit, Array, list[Array]]:
+    ) -> tuple[Visit, Array | None, list[Array]]:
         """Gives a step's visit, weights and their slopes, and stages the last step's dQ."""
         refs, stream, dq = self.refs, self.stream, self._dq_of(consumer)
         (q, d_out, stats), first_row = refs.pipelines.queries.contents(step), consumer * ROWS
@@ -206,7 +207,7 @@ class _Kernel(NamedTuple):
         k, _ = stream.own(step)
         plgpu.wgmma(products, k.at[pl.ds(first_row, ROWS)], transposed(q))
         after = dq.start(step - 1) if dq and scorer.is_bare else None
-        mask = TileMask(refs.block_list, tile, visit.entry, self.span)
+        mask, gradient = TileMask(refs.block_list, tile, visit.entry, self.span), gradient.at(tile)
         is_shifted, column = gradient.is_shifted(), column_tile(visit.entry)
         clear = clearing(refs.query_padding, tile.where, column, consumer, refs.meeting)
 
@@ -221,7 +222,7 @@ class _Kernel(NamedTuple):
             dq.stage(after)
         clear(q, d_out)
         # Rounding early frees registers, unless the weights are their own slopes.
-        return visit, weights if scorer.is_bare else weights.astype(q.dtype), slopes
+        return visit, None if scorer.has_known_sums else weights.astype(q.dtype), slopes
 
     def _dq_of(self, consumer: Array) -> DqMma | None:
         return self.refs.dq and DqMma(self.refs.dq, self.stream, consumer)

@@ -104,7 +104,7 @@ class _Kernel(NamedTuple):
         visit = stream.visit(step)
         tile = stream.tile(visit, 0)
         mask = TileMask(refs.block_list, tile, visit.entry)
-        gradient = TileGradient(scorer, self.operands, 0, tile, stats)
+        gradient = TileGradient(scorer.loading(tile), self.operands, 0, tile, stats)
         level, minus_delta = gradient.stat(LEVEL), gradient.stat(MINUS_DELTA)
         is_shifted = gradient.is_shifted()
 

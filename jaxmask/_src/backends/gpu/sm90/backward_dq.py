@@ -117,7 +117,7 @@ class _Kernel(NamedTuple):
             plgpu.wgmma(d_weights, d_out, transposed(*values.contents(step)))
             entry = refs.stream.entry(step)
             tile = Tile(*place, column_tile(entry) * width, width)
-            mask, gradient = TileMask(refs.block_list, tile, entry, span), first._replace(tile=tile)
+            mask, gradient = TileMask(refs.block_list, tile, entry, span), first.at(tile)
             finished = plgpu.wgmma_accumulator_load(products, wait_n=1)
             _, slopes = gradient.weigh(finished, mask, level, is_shifted)
             centred = d_weights[...] + minus_delta
@@ -161,9 +161,9 @@ class _Kernel(NamedTuple):
             return refs.stats.at[own]
         made = refs.own_stats.at[consumer]
         _, d_out, out, remainder = self.scheduler.own(consumer, share, 0)
-        d_lse = refs.stats.begin(made, scorer, share.where, share.first_row, tile=ROWS)
+        finish = refs.stats.begin(made, scorer, share.where, share.first_row, tile=ROWS)
         delta = functools.partial(query_stats.delta, d_out, out, remainder)
-        made[MINUS_DELTA] = d_lse - lax.cond(is_loaded, delta, lambda: fragments.per_row_of(0))
+        finish(lax.cond(is_loaded, delta, lambda: fragments.per_row_of(0)))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(made, refs.made_stats.at[own])
         return made

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.layout import LONGEST_TILE
-from jaxmask._src.backends.gpu.common.query_stats import MINUS_DELTA, StatSources, delta
+from jaxmask._src.backends.gpu.common.query_stats import StatSources, delta
 from jaxmask._src.backends.gpu.common.scorer import Scorer
 from jaxmask._src.scores.scoring import Scoring
 
@@ -36,9 +36,9 @@ def backward_preprocess(
         for source, buffer in zip((refs.d_out, *refs.sources.out), refs.buffers, strict=True):
             plgpu.copy_gmem_to_smem(source.at[sequence, rows, head], buffer, refs.arrived)
         own, scorer = refs.stats.at[sequence, head, :, rows], Scorer(refs.scoring, sequence)
-        d_lse = refs.sources.begin(own, scorer, (sequence, head), tile * ROWS, LONGEST_TILE)
+        finish = refs.sources.begin(own, scorer, (sequence, head), tile * ROWS, LONGEST_TILE)
         plgpu.barrier_wait(refs.arrived)
-        own[MINUS_DELTA] = d_lse - delta(*refs.buffers)
+        finish(delta(*refs.buffers))
 
     buffers = [matrices((ROWS, x.shape[3]), x.dtype) for x in (d_out, *sources.out)]
     arrived = plgpu.Barrier(num_arrivals=len(buffers))

@@ -125,13 +125,13 @@ class _Kernel(NamedTuple):
                 softmax = softmax.count(last_weights)
             entry = refs.stream.entry(step)
             tile = Tile(share.where, share.first_row, column_tile(entry) * width, width)
-            mask = TileMask(refs.block_list, tile, entry, span)
+            mask, loading = TileMask(refs.block_list, tile, entry, span), scorer.loading(tile)
             clear = clearing(refs.padding, kv_where, column_tile(entry), consumer, refs.meeting)
 
             products = plgpu.wgmma_accumulator_load(acc, wait_n=0 if last_weights is None else 1)
             keys.release(step)
             refs.queue.own.release(share.slot, when=step == steps.end - 1)
-            scores = mask.apply(scorer.scores(products, tile))
+            scores = mask.apply(loading.scores(products, tile))
             greatest = scores.max(axis=1)
             clear(*values.wait(step))
             if last_weights is None:
@@ -140,7 +140,7 @@ class _Kernel(NamedTuple):
                 sums = out[...]
                 values.release(step - 1)
                 softmax, scores, out[...] = softmax.update_max(scores, greatest, sums, scorer, tile)
-            softmax, weights = softmax.add(scores, scorer, tile)
+            softmax, weights = softmax.add(scores, loading, tile)
             return softmax, weights.astype(q.dtype)
 
         def advance(step: Array, carry: tuple[OnlineSoftmax, Array | None]) -> Any:

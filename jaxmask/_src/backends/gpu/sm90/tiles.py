@@ -4,7 +4,8 @@ import enum
 import math
 from typing import NamedTuple
 
-from jaxmask._src.backends.protocol import Inputs
+from jaxmask._src.backends.gpu.common.support import MOST_DECODED_QUERIES
+from jaxmask._src.backends.protocol import Inputs, Request
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.symbolic import least
 from jaxmask._src.planning.block_list import TileShape
@@ -31,6 +32,12 @@ class Kind(NamedTuple):
 LONG = 4096
 # Each consumer skips the tiles that its 64 keys lie outside of, so short ones leave more to skip.
 BANDED_TILE = TileShape(128, 64, by_key=True)
+
+
+def is_too_small(request: Request) -> bool:
+    """Whether the portable kernels are faster. They pad nothing, and finish a short dQ on chip."""
+    dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
+    return not is_decoding and (dim <= 32 or (dim <= 64 and request.kv_len <= 256))
 
 
 def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:

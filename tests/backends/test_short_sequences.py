@@ -1,0 +1,58 @@
+"""Calls whose keys fit in one block, which then finishes dQ. Other tests allow it only 64."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import backends
+from tests.support.checks import kernels_only, not_interpreted
+from tests.support.data import holes, normal, with_offsets
+from tests.support.rules import EVERYTHING, causal, from_array, padding, window
+
+pytestmark = [kernels_only, not_interpreted]
+
+
+@pytest.fixture(autouse=True)
+def short_as_for_users(implementation, monkeypatch):
+    if not backends.is_portable(implementation):
+        pytest.skip("Hopper leaves such calls to the portable kernels")
+    monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 256)
+
+
+@pytest.mark.parametrize(
+    ("T", "S", "dim", "value_dim"),
+    [(197, 197, 64, 64), (49, 49, 32, 32), (131, 77, 40, 56), (70, 256, 16, 8), (90, 101, 72, 128)],
+)
+def test_each_tile_with_heads_that_do_not_fill_it(backend, T, S, dim, value_dim):
+    x = backend.inputs(T, S, heads=2, dim=dim, value_dim=value_dim, d_lse=True)
+    backend.check(causal(), x, sinks=normal(2))
+
+
+def test_queries_that_a_block_list_skips_get_no_gradient(backend):
+    """Under the sinks, no statistic shows that they saw nothing."""
+    x = backend.inputs(203, 75, batch=(3,), heads=2, dim=24)
+    q_valid, kv_valid = np.arange(203) < np.array([[203], [40], [0]]), holes(3, 75)
+    nans = jax.tree.map(lambda operand: np.full_like(operand, np.nan), x)
+    backend.run(nans, padding(kv_valid | True, q_valid=q_valid | True).mask(), sinks=normal(2))
+    backend.check(padding(kv_valid, q_valid=q_valid), x, sinks=normal(2))
+
+
+def test_a_block_list_for_each_head(backend):
+    visible = holes(4, 3, 2).repeat(64, 1).repeat(45, 2)[None, :, :139]
+    backend.check(from_array(visible), backend.inputs(139, 90, heads=4, kv_heads=2, dim=32))
+
+
+@pytest.mark.parametrize(("tokens", "dim"), [(51, 32), (113, 64), (141, 32)])
+def test_a_shared_bias_and_dropout(backend, tokens, dim):
+    x = backend.inputs(tokens, batch=(3,), heads=2, kv_heads=2, dim=dim)
+    options = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(1), "scale": 0.11}
+    backend.check(window(90, 30), x, bias=normal(1, 2, tokens, tokens), **options)
+
+
+def test_many_queries_are_split_over_blocks(backend):
+    backend.check(EVERYTHING, backend.inputs(1100, 79, heads=2, dim=48))
+
+
+def test_offsets_cancel(backend):
+    x = with_offsets(backend.inputs(133, 167, dim=32), k=8, v=4)
+    backend.assert_gradients_within(0.01, backend.run(x, None), EVERYTHING, x)
