@@ -18,7 +18,7 @@ from jaxmask._src.planning.block_list import TileShape
 from tests.backends.toy import Toy
 from tests.support.checks import Backend
 from tests.support.rules import causal
-from tests.support.score_mods import NOT_FUSED, every_option
+from tests.support.score_mods import NOT_FUSED, every_option, relative_table
 
 
 @pytest.fixture
@@ -127,15 +127,22 @@ def test_values_for_each_head_and_token_stay_in_the_kernels(pretend):
 
 
 @lowers_kernels
-@pytest.mark.parametrize(("name", "reason"), [("relative_table", ""), ("sine", r".*\bsin\b")])
-def test_a_score_fn_that_the_kernels_cannot_lower(pretend, name, reason):
+@pytest.mark.parametrize(
+    ("score_fn", "options", "reason"),
+    [
+        (NOT_FUSED.score_fn, {}, "score_fn.*puts that in an array"),
+        (lambda: lambda s, *_: jax.lax.lgamma(s), {}, "score_fn.*lgamma"),
+        (relative_table(2, 5).score_fn, {"reproducible": True}, "table in no fixed order"),
+    ],
+    ids=["vector", "lgamma", "reproducible"],
+)
+def test_a_score_fn_that_the_kernels_cannot_run(pretend, score_fn, options, reason):
     pretend(*HOPPER)
-    score_fn = NOT_FUSED[name].score_fn()
-    report = explain(*operands(), score_fn=score_fn)
+    report = explain(*operands(), score_fn=score_fn(), **options)
     assert report.implementation == "blockwise"
-    assert re.search(f"score_fn{reason}", report.reason)
-    with pytest.raises(ValueError, match=f"pallas.*score_fn{reason}"):
-        trace_attention(*operands(), score_fn=score_fn, implementation="pallas")
+    assert re.search(reason, report.reason)
+    with pytest.raises(ValueError, match=f"pallas.*{reason}"):
+        trace_attention(*operands(), score_fn=score_fn(), implementation="pallas", **options)
 
 
 @lowers_kernels

@@ -55,11 +55,10 @@ def test_a_function_may_hide_pairs_itself(backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*Pallas")
-@pytest.mark.parametrize("name", NOT_FUSED)
-def test_the_automatic_choice_serves_what_the_kernels_cannot(name, record_property):
+def test_the_automatic_choice_serves_what_the_kernels_cannot(record_property):
     automatic = Backend(None, jnp.bfloat16, record_property)
     x = automatic.inputs(T, 270, heads=2, d_lse=True)
-    automatic.check(causal(), x, score_fn=NOT_FUSED[name])
+    automatic.check(causal(), x, score_fn=NOT_FUSED)
 
 
 def test_alibi_lines_the_last_query_up_with_the_last_key(backend):

@@ -46,7 +46,7 @@ def always_tiled():
         mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1),
         mock.patch("jaxmask._src.masks.arbitrary._MARGIN", 0),
         mock.patch("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 64),
-        mock.patch("jaxmask._src.backends.gpu.sm90.tiles.is_too_small", lambda _: False),
+        mock.patch("jaxmask._src.backends.gpu.sm90.tiles.why_slower", lambda _: None),
     ):
         yield
 

@@ -19,6 +19,7 @@ from jaxmask._src.backends.gpu.common import (
     fusing,
     intrinsics,
     layout,
+    tables,
     thread_order,
     tile_scheduler,
 )
@@ -78,7 +79,7 @@ def _column_of_thread(width):
 
 def _places_in_threads(strips):
     """For each pair of a tile: its strip of 8 columns, its thread, and which of 4 numbers it is."""
-    row, column = (jax.lax.broadcasted_iota("int32", (64, 8 * strips), n) for n in range(2))
+    row, column = _rows_and_columns(8 * strips)
     return (
         column // 8,
         row // 16 * 32 + row % 8 * 4 + column % 8 // 2,
@@ -96,6 +97,31 @@ def _add_in_thread_order(tile, x):
     tile[...] = tile[...].at[strip, number * 128 + thread].add(x)
 
 
+def _rows_and_columns(width):
+    return (jax.lax.broadcasted_iota("int32", (64, width), n) for n in range(2))
+
+
+def _load_diagonals(window, is_reversed):
+    row, column = _rows_and_columns(window.shape[0] - 63)
+    return window[...][:: -1 if is_reversed else 1][63 + column - row]
+
+
+def _add_diagonals(sums, x):
+    row, column = _rows_and_columns(x.shape[1])
+    place = column % 2 * 32 + row % 8 * 4 + column % 8 // 2
+    sums[...] = sums[...].at[7 + column // 8 - row // 8, place].add(x)
+
+
+def _scatter_add(copies, entries, x):
+    copies[...] = copies[...].at[-1, entries].add(x)
+
+
+_TABLES = {
+    "load_diagonals": _load_diagonals,
+    "add_diagonals": _add_diagonals,
+    "gather": lambda table, entries: table[...][entries],
+    "scatter_add": _scatter_add,
+}
 _COUNTERS = {
     "warp_acquire_add": _fetch_add,
     "warp_release_add": _fetch_add,
@@ -142,6 +168,7 @@ def interpreted():
         _only_in_shared_memory("check_write"),
         mock.patch.multiple(intrinsics, **_INTRINSICS),
         mock.patch.multiple(thread_order, load=_load_in_thread_order, add=_add_in_thread_order),
+        mock.patch.multiple(tables, **_TABLES),
         mock.patch.multiple(dq_zeroing, **_COUNTERS),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
         # It cannot reshape a reference.

@@ -106,10 +106,22 @@ def relative_table(heads, reach):
     return ScoreMod(lambda _, s, i, j, value: s + value, (normal(heads, 2 * reach + 1),), lookups)
 
 
-NOT_FUSED = {
-    "relative_table": relative_table(2, reach=20),
-    "sine": ScoreMod(lambda numpy, s, i, j: s + numpy.sin(s + (i - j) / 8)),
-}
+def grid_table(heads, width, reach):
+    """Swin's kind: by how many rows and columns of an image a key lies from the query."""
+
+    def lookup(b, h, i, j):
+        down, across = j // width - i // width, j % width - i % width
+        return down.clip(-reach, reach) + reach, across + width - 1, h
+
+    table = normal(2 * reach + 1, 2 * width - 1, heads)
+    return ScoreMod(lambda _, s, i, j, value: s + value, (table,), (lookup,))
+
+
+WAVES = ScoreMod(lambda numpy, s, i, j: s + numpy.sin(s + (i - j) / 8) * numpy.cos(i + j + 0.0))
+# An array that is no table of entries.
+NOT_FUSED = ScoreMod(
+    lambda numpy, s, i, j: numpy.tanh(s[..., None] * numpy.arange(1.0, 3.0)).sum(-1)
+)
 
 
 def alibi(slopes, shift, **options):

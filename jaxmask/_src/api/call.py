@@ -30,9 +30,10 @@ from jaxmask._src.masks import mistakes
 from jaxmask._src.masks.arbitrary import FromArray
 from jaxmask._src.masks.arguments import flags, pair_flags
 from jaxmask._src.masks.base import Everything, Mask
+from jaxmask._src.masks.blocks import block_sizes
 from jaxmask._src.masks.padding import with_traced_lengths
 from jaxmask._src.masks.sizing import require_one_reading
-from jaxmask._src.scores.options import OnlyBroadcasts, ScoreOptions, check_options
+from jaxmask._src.scores.options import OnlyBroadcasts, ScoreOptions, check_options, switch
 from jaxmask._src.sharding.meshes import distribute, may_be_sharded
 from jaxmask._src.sharding.split import spec_of_result
 
@@ -58,11 +59,17 @@ class Call:
         sizes = Sizes(tuple(query.shape[:-3]), query.shape[-2], query.shape[-3], key.shape[-3])
         checked = _checked_options(query, sizes, arguments)
         # Without values, only the scale and the cap act inside a kernel.
-        score_fn = checked.function.program if checked.function and len(operands) == 3 else None
-        dims = key.shape[-1], last.shape[-1], sizes.q_len, sizes.kv_len
-        bits = wanted_bits(arguments.get("precision"), dtype_of(query))
+        score_fn = checked.function.cut() if checked.function and len(operands) == 3 else None
         request = Request(
-            device_of(query), dtype_of(query), *dims, score_fn, bits, is_symbolic(*sizes.shape)
+            device_of(query),
+            dtype_of(query),
+            *(key.shape[-1], last.shape[-1], sizes.q_len, sizes.kv_len),
+            score_fn,
+            bits=wanted_bits(arguments.get("precision"), dtype_of(query)),
+            is_symbolic=is_symbolic(*sizes.shape),
+            is_reproducible=switch("reproducible", arguments.get("reproducible", False)),
+            is_stored=isinstance(key, Stored) and not key.is_plain,
+            block_sizes=block_sizes(mask := as_mask(mask)),
         )
         choice = choose(arguments.get("implementation"), request)
         if any(0 in x.shape for x in operands):
@@ -72,7 +79,7 @@ class Call:
             stand_in = named("reference" if is_dense else "blockwise")
             choice = Choice(stand_in, "an operand is empty", choice.platform)
         choice = choice._replace(is_small=choice.backend.is_small(choice.platform, *sizes[2:]))
-        call = cls(operands, as_mask(mask), checked, sizes, choice)
+        call = cls(operands, mask, checked, sizes, choice)
         require_one_reading(call.mask, sizes, key.shape[-2])
         call._require_room()
         return call

@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from jaxmask._src.backends import reference
+from jaxmask._src.backends.batching import vmap_as_batch
 from jaxmask._src.backends.blockwise import any_order
 from jaxmask._src.backends.correction import has_known_sums
 from jaxmask._src.backends.protocol import (
@@ -48,7 +49,8 @@ def attend(passes: Passes, inputs: Inputs) -> tuple[Array, Array, Array]:
 
 
 def forward_only(passes: Any, inputs: Inputs) -> tuple[Array, Array, Array]:
-    return _results(passes, passes.forward(inputs), inputs.scoring)[:3]
+    attended = varying(vmap_as_batch(passes).forward(inputs), inputs)
+    return _results(passes, attended, inputs.scoring)[:3]
 
 
 def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxmask._src.backends.protocol import Inputs, Passes, Scores
+from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.mesh import unvarying
 from jaxmask._src.planning.visibility import Visibility
@@ -49,6 +51,9 @@ def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Ca
             return jnp.broadcast_to(x, (size, batch, *rest)).reshape(size * batch, *rest)
 
         def fold_argument(argument: Any, mapped: Any) -> Any:
+            if isinstance(argument, Stored) and argument.page_table is not None:
+                table = fold(argument.page_table, mapped.page_table, may_share=False)
+                return _with_one_pool(replace(argument, page_table=table), mapped, size)
             may_share = isinstance(argument, Visibility | Scoring)
             return jax.tree.map(functools.partial(fold, may_share=may_share), argument, mapped)
 
@@ -65,3 +70,19 @@ def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Ca
         return results, jax.tree.map(lambda _: True, results)
 
     return mappable
+
+
+def _with_one_pool(stored: Stored, mapped: Any, size: int) -> Stored:
+    """Joins the pools, if they are mapped. The table is folded already."""
+    if not (mapped.data or mapped.scales):
+        return stored
+
+    def joined(x: Array, is_mapped: bool) -> Array:
+        whole = x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
+        return whole.reshape(-1, *whole.shape[2:])
+
+    data, scales = jax.tree.map(joined, (stored.data, stored.scales), (mapped.data, mapped.scales))
+    table: Any = stored.page_table
+    pages, pool = len(data) // size, jnp.arange(size, dtype=jnp.int32).repeat(len(table) // size)
+    table = jnp.where(table < 0, -1, table.clip(max=pages - 1) + pages * pool[:, None])
+    return Stored(data, scales, table, stored.dtype)

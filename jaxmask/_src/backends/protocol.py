@@ -17,8 +17,8 @@ from jaxmask._src.core.limits import MOST_TOKENS
 from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
+from jaxmask._src.scores.score_mod import Cut
 from jaxmask._src.scores.scoring import Scoring
-from jaxmask._src.tracing.program import Program
 
 Query: TypeAlias = Float[Array, "batch T heads dim"]
 Key: TypeAlias = Float[Array, "batch S kv_heads dim"]
@@ -108,9 +108,12 @@ class Request(NamedTuple):
     value_dim: int
     q_len: int
     kv_len: int
-    score_fn: Program | None = None
+    score_fn: Cut | None = None
     bits: int = 0  # The significant bits of the operands that `precision` asks products to keep.
     is_symbolic: bool = False  # Whether a size is, as `jax.export` allows.
+    is_reproducible: bool = False
+    is_stored: bool = False  # Whether the keys lie in pages, or in 8 bits.
+    block_sizes: tuple[tuple[int, int], ...] = ()  # Of the mask's `blocks`.
     is_named: bool = False  # Whether the caller asked for this backend.
 
 

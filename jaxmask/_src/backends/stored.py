@@ -75,15 +75,16 @@ def as_arrays(inputs: Inputs, is_dense: bool) -> Inputs:
     """For a backend that cannot read them where they lie. Unseen keys become padding."""
     if not isinstance(stored := inputs.key, Stored):
         return inputs
+    value: Any = inputs.value
+    hidden = with_unseen_as_padding(inputs, is_dense)
+    return hidden._replace(key=stored.whole(), value=value and value.whole())
+
+
+def with_unseen_as_padding(inputs: Inputs, is_dense: bool = False) -> Inputs:
     visibility = inputs.visibility
     last = jnp.where(_seen_keys(visibility, is_dense), jnp.int32(visibility.q_len - 1), -1)
     by_key = all_of([visibility.by_key, Span(jnp.zeros_like(last), last, marks_padding=True)])
-    value: Any = inputs.value
-    return inputs._replace(
-        key=stored.whole(),
-        value=value and value.whole(),
-        visibility=replace(visibility, by_key=by_key),
-    )
+    return inputs._replace(visibility=replace(visibility, by_key=by_key))
 
 
 def _seen_keys(visibility: Visibility, is_dense: bool) -> Bool[Array, "#batch #heads S"]:

@@ -53,6 +53,12 @@ def blocks(indices: arguments.Values, size: int | tuple[int, int]) -> Mask:
         return Blocks(arguments.clip_to_int32(array), sides)
 
 
+def block_sizes(mask: Mask) -> tuple[tuple[int, int], ...]:
+    """Of all the `blocks` in a mask."""
+    parts = jax.tree.leaves(mask, is_leaf=lambda part: isinstance(part, Blocks))
+    return tuple(part.size for part in parts if isinstance(part, Blocks))
+
+
 def _sides(size: Any) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:

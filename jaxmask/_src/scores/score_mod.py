@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int32, Shaped
 from jaxmask._src.core.arrays import map_leading
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import Sizes
+from jaxmask._src.tracing.distances import growths
 from jaxmask._src.tracing.lookups import By, Lookups
 from jaxmask._src.tracing.program import Program, Step, Variable, elementwise
 
@@ -37,6 +38,9 @@ class ScoreFunction:
     by: By | None = static()
     positions: PositionPair = (None, None)
 
+    def cut(self) -> "Cut":
+        return cut(self.program, tuple(x is not None for x in self.positions))
+
     @property
     def reads_query(self) -> bool:
         return _I in self.program.sources(self.program.outputs[0])
@@ -46,6 +50,7 @@ class Cut(NamedTuple):
     per_pair: Program  # Takes the score, i, j, the operands and the tables.
     operands: tuple[Variable, ...]  # Scalars for each pair.
     tables: tuple[Variable, ...]  # Whole arrays that `per_pair` looks into.
+    per_token: tuple[bool, ...]  # For each operand, whether it differs among tokens.
 
 
 @functools.lru_cache(256)
@@ -61,9 +66,16 @@ def cut(program: Program, has_positions: tuple[bool, bool] = (False, False)) -> 
         return _SCORE not in read and not {_I, _J} <= read
 
     steps, needed = program.saved(program.outputs, stop=runs_ahead)
+    if any(x.shape for x in needed):  # `i + offset` stays, or a table's distance would not show.
+        growth = growths(program, at_hand[1:], {*program.inputs} - {*own})
+        steps, needed = program.saved(
+            program.outputs, lambda x: runs_ahead(x) and not growth.get(x)
+        )
     operands = tuple(x for x in needed if not x.shape and x not in at_hand)
     tables = tuple(x for x in needed if x.shape)
-    return Cut(Program((*own, *operands, *tables), steps, program.outputs), operands, tables)
+    per_pair = Program((*own, *operands, *tables), steps, program.outputs)
+    per_token = tuple(not program.sources(x).isdisjoint((_I, _J)) for x in operands)
+    return Cut(per_pair, operands, tables, per_token)
 
 
 @pytree
@@ -84,9 +96,7 @@ class ScoreMod:
         operands = () if bias is None else (sizes.per_pair("bias", bias),)
         if function is None:
             return cls(True, None, operands, ()) if operands else None
-        per_pair, ahead, tables = cut(
-            function.program, tuple(x is not None for x in function.positions)
-        )
+        per_pair, ahead, tables, _ = function.cut()
         operands += tuple(_run_ahead(function, variable, sizes) for variable in ahead)
         whole = tuple(_run_ahead(function, variable, sizes)[:, 0, 0, 0] for variable in tables)
         return cls(bias is not None, per_pair, operands, whole)
@@ -107,8 +117,8 @@ class ScoreMod:
             score, arrays = score + arrays[0].astype(score.dtype), arrays[1:]
         if self.per_pair is None:
             return score
-        traced_as = (variable.dtype for variable in self.per_pair.inputs[3:])
-        arrays = tuple(x.astype(dtype) for x, dtype in zip(arrays, traced_as, strict=True))
+        traced_as = zip(arrays, self.per_pair.inputs[3:], strict=True)
+        arrays = tuple(x if own.shape else x.astype(own.dtype) for x, own in traced_as)
         return self.per_pair(score, i, j, *arrays, run=run)[0].astype(score.dtype)
 
     def apply(
@@ -125,8 +135,9 @@ class ScoreMod:
                 return jnp.where(visible, x, 0) if is_float and self.per_pair else x
 
             def run(step: Step, *args: Any) -> Sequence[Array]:
-                results = step.run(*args)
-                return [*map(shielded, results)] if any(map(jnp.ndim, args)) else results
+                if any(map(jnp.ndim, args)):
+                    return [*map(shielded, _on_wide_tables(step, *args))]
+                return step.run(*args)
 
             return self.of_pair(*map(shielded, scalars), *tables, run=run)
 
@@ -140,6 +151,16 @@ class ScoreMod:
                 for x, first in zip(indices, self.origin, strict=True)
             )
         return map_leading(one_sequence, self.tables, visible, scores, *indices, *self.operands)
+
+
+def _on_wide_tables(step: Step, *args: Any) -> Sequence[Array]:
+    """A table may come wider than it was traced. Its gradient then sums as wide."""
+    count = int(step.primitive.name in ("gather", "dynamic_slice"))
+    rest = zip(args[count:], step.inputs[count:], strict=True)
+    results = step.run(
+        *args[:count], *(x.astype(own.dtype) if jnp.ndim(x) else x for x, own in rest)
+    )
+    return [results[0].astype(step.outputs[0].dtype)] if count else results
 
 
 def _run_ahead(function: ScoreFunction, variable: Variable, sizes: Sizes) -> Array:

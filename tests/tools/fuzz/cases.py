@@ -208,7 +208,7 @@ def _scaling(rng, sizes):
 
 def _other_options(rng, sizes, dtype, is_fused):
     batch, T, S, heads, *_ = sizes
-    seed, options = int(rng.integers(1000)), {}
+    seed, options, has_table = int(rng.integers(1000)), {}, False
     if rng.random() < 0.35:
         shape = [n if rng.random() < 0.6 else 1 for n in sizes.pairs][pick(rng, 0, 0, -3, -2, -1) :]
         if batch and shape[0] == batch[0]:  # Without all its dims, it could be read in two ways.
@@ -216,17 +216,17 @@ def _other_options(rng, sizes, dtype, is_fused):
         options["bias"] = data.normal(*shape, seed=seed, dtype=pick(rng, np.float32, dtype))
     if rng.random() < 0.3:
         gated = score_mods.gated(math.prod(batch), heads, T, S, seed)
-        fusible = gated, score_mods.alibi(_alibi_slopes(heads), S - T)
-        others = score_mods.relative_table(heads, 20), score_mods.NOT_FUSED["sine"]
-        fusible, any_kind = pick(rng, *fusible), pick(rng, *fusible, *others)
-        options["score_fn"] = fusible if is_fused else any_kind
+        alibi, waves = score_mods.alibi(_alibi_slopes(heads), S - T), score_mods.WAVES
+        tables = score_mods.relative_table(heads, 20), score_mods.grid_table(heads, 9, 4)
+        has_table = rng.random() < 0.4
+        options["score_fn"] = pick(rng, *(tables if has_table else (gated, alibi, waves)))
     if rng.random() < 0.3:
         options["sinks"] = 3 * data.normal(heads, seed=seed)
     if rng.random() < 0.3:
         options["dropout_rate"] = pick(rng, 0.1, 0.25, 0.7)
         options["dropout_rng"] = np.uint32([0, seed])
         options |= pick(rng, {}, {}, {"broadcast_dropout": True})
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and not (has_table and is_fused):
         options["reproducible"] = True
     return options
 

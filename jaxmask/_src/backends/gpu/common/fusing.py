@@ -1,6 +1,7 @@
 """Runs a score mod, a function of scalars, on a whole tile, and says when that cannot be done."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,17 +11,13 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import elementary
 from jaxmask._src.backends.gpu.common.fragments import MATRIX, ROWS, Ref, matrix_of
 from jaxmask._src.core.mesh import no_mesh
-from jaxmask._src.scores.score_mod import cut
+from jaxmask._src.core.sizes import INT_MAX
+from jaxmask._src.scores.score_mod import Cut
+from jaxmask._src.scores.untabling import untabled
 from jaxmask._src.tracing.program import Program, Step, from_jaxpr
-
-
-def _power(x: Array, y: Array) -> Array:
-    y = y.astype(x.dtype)
-    odd = jnp.abs(y - 2 * jnp.round(y / 2))  # 0 for an even y, 1 for an odd one.
-    sign = jnp.where((x >= 0) | (odd == 0), 1, jnp.where(odd == 1, -1, jnp.full_like(x, jnp.nan)))
-    return jnp.where(y == 0, 1, sign * jnp.exp(y * jnp.log(jnp.abs(x))))
 
 
 def _integer_power(x: Array, y: int) -> Array:
@@ -30,17 +27,20 @@ def _integer_power(x: Array, y: int) -> Array:
 
 # These do nothing to a scalar. Under a mesh, derivatives hold sums over no axis.
 _UNCHANGED = {"broadcast_in_dim", "reshape", "squeeze", "reduce_sum", "copy", "stop_gradient"}
-# Mosaic GPU lacks these, or lacks them for bools.
+# Mosaic GPU lacks these, or lacks them for bools, or has them accurate only near zero.
 _REWRITTEN: dict[str, Callable[..., Array]] = {
     "add_any": lambda x, y: x + y,
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
     "log1p": lambda x: jnp.log(1 + x),
     "expm1": lambda x: jnp.exp(x) - 1,
-    "pow": _power,
+    "pow": elementary.power,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "tan": lambda x: elementary.sin(x) / elementary.cos(x),
+    "erf": elementary.erf,
+    "erfc": lambda x: 1 - elementary.erf(x),
     "not": lambda x: x ^ (True if x.dtype == bool else -1),
 }
-# The hardware's versions are accurate only near zero.
-_INACCURATE = {"sin", "cos", "tan"}
 
 
 def on_tile(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -58,8 +58,6 @@ def _replay(closed: Any, *args: Any) -> Sequence[Array]:
 
 def _run_step(step: Step, *args: Any) -> Sequence[Array]:
     name, params = step.primitive.name, dict(step.params)
-    if name in _INACCURATE:
-        raise NotImplementedError(f"the kernels' {name} is not accurate enough")
     if name in _UNCHANGED:
         return args
     if "call_jaxpr" in params:  # A function with its own derivative, which is taken by now.
@@ -90,24 +88,28 @@ def with_slopes(
 
 
 @functools.lru_cache(256)
-def why_not_fusible(score_fn: Program) -> str | None:
+def why_not_fusible(score_fn: Cut) -> str | None:
     """Finds out by lowering a small kernel that holds the function and its derivatives."""
-    per_pair, _, tables = cut(score_fn)
-    if tables or any(x.shape for step in per_pair.steps for x in step.outputs):
-        return (
-            "score_fn indexes an array by the query and the key together, or computes vectors, "
-            "and the kernels fuse only scalars read by (b, h, i) or by (b, h, j)"
-        )
+    try:
+        plan = untabled(score_fn.per_pair, score_fn.per_token)
+    except NotImplementedError as error:
+        return f"score_fn does more with an array than look entries up, or go by j - i ({error})"
+    per_pair, picks = (plan.per_pair, plan.picks) if plan else (score_fn.per_pair, ())
+    for table in (score_fn.tables[x.table - len(score_fn.operands)] for x in picks):
+        if math.prod(table.shape) > INT_MAX or table.dtype in (jnp.int64, jnp.uint64):
+            return f"score_fn reads {table.dtype} of {table.shape}, and the kernels count in int32"
     floats = [n for n, x in enumerate(per_pair.inputs) if jnp.issubdtype(x.dtype, jnp.floating)]
 
-    def of_pair(*args: Array) -> Array:
-        typed = (x.astype(wanted.dtype) for x, wanted in zip(args, per_pair.inputs, strict=True))
-        return per_pair(*typed)[0].astype(jnp.float32)
+    def replay(program: Program, *args: Array) -> Array:
+        typed = (x.astype(wanted.dtype) for x, wanted in zip(args, program.inputs, strict=False))
+        return program(*typed)[0].astype(jnp.float32)
 
     def body(inputs: list[Ref], out: Ref) -> None:
-        args = (plgpu.load(ref, layout=MATRIX, optimized=False) for ref in inputs)
-        value, slopes = on_tile(functools.partial(with_slopes, of_pair, floats), *args)
-        out[...] = plgpu.layout_cast(sum(slopes, value + matrix_of(0, 8)), MATRIX)
+        args = [plgpu.load(ref, layout=MATRIX, optimized=False) for ref in inputs]
+        of_pair = functools.partial(with_slopes, functools.partial(replay, per_pair), floats)
+        value, slopes = on_tile(of_pair, *args)
+        entries = [on_tile(functools.partial(replay, x.index), *args[1:]) for x in picks]
+        out[...] = plgpu.layout_cast(sum([*slopes, *entries], value + matrix_of(0, 8)), MATRIX)
 
     def tile(dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((ROWS, 8), jnp.int32 if dtype == jnp.bool_ else dtype)

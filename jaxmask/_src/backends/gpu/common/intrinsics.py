@@ -210,7 +210,10 @@ def array_type(shape: tuple[int, ...], dtype: DTypeLike, layout: Any) -> Any:
 
 def filled(dtype: Any, shape: tuple[int, ...], layout: Any, elements: Sequence[Any]) -> Any:
     """An array whose registers, in order, hold the first of `elements`."""
-    result = mgpu.FragmentedArray.splat(mgpu.c(0, dtype), shape, layout.to_mgpu())
+    is_signed = isinstance(dtype, ir.IntegerType) or None
+    result = mgpu.FragmentedArray.splat(
+        mgpu.c(0, dtype), shape, layout.to_mgpu(), is_signed=is_signed
+    )
     for n, register in enumerate(result.registers.flat):
         result.registers.flat[n] = vector.from_elements(register.type, elements[n])
     return result

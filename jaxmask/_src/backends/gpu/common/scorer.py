@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,12 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.correction import has_known_sums
 from jaxmask._src.backends.gpu.common.fusing import on_tile, with_slopes
+from jaxmask._src.backends.gpu.common.tables import ByDistance, Lookup, Table
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.core.arrays import shared_index
 from jaxmask._src.scores.scoring import Scoring
+from jaxmask._src.scores.untabling import rounds_to_integers
 
 LOG2_E = math.log2(math.e)
 LOWEST, HIGHEST = float(jnp.finfo(jnp.float32).min), float(jnp.finfo(jnp.float32).max)
@@ -44,8 +47,11 @@ def unit_of_maxes(scoring: Scoring) -> Array:
 
 def needs_exact_math(scoring: Scoring, dtype: DTypeLike) -> bool:
     """The hardware's exponential is good enough for float32, but its tanh has only 11 bits."""
-    function = scoring.score_mod and scoring.score_mod.per_pair
-    return dtype == jnp.float32 and not (scoring.softcap is None and function is None)
+    mod = scoring.score_mod
+    if mod is None or mod.per_pair is None:
+        return dtype == jnp.float32 and scoring.softcap is not None
+    programs = mod.per_pair, *(x.index for x in mod.tables if isinstance(x, Lookup))
+    return dtype == jnp.float32 or any(rounds_to_integers(n) for x in programs for n in x.steps)
 
 
 def _bounded(x: Array | float) -> Array | float:
@@ -83,9 +89,12 @@ class Scorer:
     def loading(self, tile: Tile) -> "Scorer":
         """For one tile. Make it before waiting for the products: it starts loading the options."""
         score_mod, dropout = self._scoring.score_mod, self._scoring.dropout
-        if score_mod is not None and score_mod.has_bias:
-            bias, *others = score_mod.arrays
-            score_mod = score_mod.with_arrays([tile.pairs(bias), *others])
+        if score_mod is not None:
+            arrays: Any = [
+                x.load(tile) if isinstance(x, ByDistance) else x for x in score_mod.arrays
+            ]
+            arrays[: score_mod.has_bias] = map(tile.pairs, arrays[: score_mod.has_bias])
+            score_mod = score_mod.with_arrays(arrays)
         loading, dropout = copy.copy(self), jax.tree.map(tile.pairs, dropout)
         loading._scoring = replace(self._scoring, score_mod=score_mod, dropout=dropout)
         return loading
@@ -125,12 +134,22 @@ class Scorer:
         # Without the barrier LLVM would choose after rounding, and so unpack and pack each pair.
         return lax.optimization_barrier(jnp.where(dropout.kept(), x, fill))
 
-    def _arguments(self, products: Array, tile: Tile) -> tuple[Array, ...]:
+    def known(self, tile: Tile, count: int) -> list[Array]:
+        """What a table's index may read: `i`, `j`, and the first arrays' values but the bias's."""
         score_mod = self._scoring.score_mod
         assert score_mod is not None
         origin = [x[shared_index(x, (self._sequence,))] for x in score_mod.origin or ()]
-        in_sequence = tile.moved(*origin) if origin else tile
-        return products * self.scale, *in_sequence.indices(), *map(tile.pairs, score_mod.operands)
+        values = [*(tile.moved(*origin) if origin else tile).indices()]
+        for x in score_mod.arrays[score_mod.has_bias : count]:
+            values.append(x.load(tile, values) if isinstance(x, Table) else tile.pairs(x))
+        return values
+
+    def _arguments(self, products: Array, tile: Tile) -> tuple[Array, ...]:
+        score_mod = self._scoring.score_mod
+        assert score_mod is not None
+        i, j, *values = self.known(tile, len(score_mod.arrays))
+        bias = map(tile.pairs, score_mod.operands[: score_mod.has_bias])
+        return products * self.scale, i, j, *bias, *values
 
     def _of_pair(self, scaled: Array, *arguments: Array) -> Array:
         assert self._scoring.score_mod is not None

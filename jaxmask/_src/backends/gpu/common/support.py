@@ -3,6 +3,7 @@
 import sys
 
 import jax
+import jax.numpy as jnp
 
 from jaxmask._src.backends.protocol import Request
 
@@ -14,6 +15,11 @@ _OLDEST_JAX = (0, 11, 2)
 def is_only_lowered(request: Request) -> bool:
     """Asked for by name, the kernels may be lowered for CUDA on a host that has no GPU."""
     return request.is_named and request.device.platform == "cpu"
+
+
+def needs_small_tiles(block_side: int) -> bool:
+    """Whether tiles of 64 fit `blocks` with such a side much better than those of 128."""
+    return block_side < 128 or block_side % 128 == 64
 
 
 def why_not(request: Request) -> str | None:
@@ -32,4 +38,7 @@ def why_not(request: Request) -> str | None:
         return None
     from jaxmask._src.backends.gpu.common.fusing import why_not_fusible
 
+    is_learned = any(jnp.issubdtype(x.dtype, jnp.floating) for x in request.score_fn.tables)
+    if is_learned and request.is_reproducible:
+        return "the kernels sum the gradient of a score_fn's table in no fixed order"
     return why_not_fusible(request.score_fn)

@@ -1,7 +1,7 @@
 """What the backward kernels share: a tile's gradient, and the buffers for the operands' ones."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxmask._src.backends.gpu.common import fragments, thread_order
 from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, Ref
 from jaxmask._src.backends.gpu.common.query_stats import SHIFT
 from jaxmask._src.backends.gpu.common.scorer import SLACK, Scorer
+from jaxmask._src.backends.gpu.common.tables import Lookup, Table
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.protocol import ArrayGradients
@@ -31,7 +32,7 @@ class OperandGradients(NamedTuple):
     to by several threads, in no fixed order.
     """
 
-    wanted: dict[int, Array]  # In the operands' own shapes.
+    wanted: dict[int, Any]  # Tables, and arrays in the operands' own shapes.
     buffers: dict[int, Ref]
     shape: TileShape
 
@@ -43,7 +44,9 @@ class OperandGradients(NamedTuple):
         rows, columns = reversed(sizes[2:]) if shape.by_key else sizes[2:]
         rows, columns = round_up(rows, shape.rows), round_up(columns, shape.columns)
 
-        def buffer(like: Array) -> Ref:
+        def buffer(like: Array | Table) -> Ref:
+            if isinstance(like, Table):
+                return jax.new_ref(like.zero_sums())
             if _is_per_row(like, shape):
                 lead, width = sizes[:2], _ROW_WRITERS * LANES
             else:
@@ -55,16 +58,22 @@ class OperandGradients(NamedTuple):
 
         return cls(wanted, {place: buffer(like) for place, like in wanted.items()}, shape)
 
-    def add(self, place: int, gradient: Array, tile: Tile, consumer: Array | int) -> None:
-        buffer, (sequence, head) = self.buffers[place], tile.where
-        if _is_per_row(self.wanted[place], self.shape):
+    def add(self, place: int, gradient: Array, of: "TileGradient") -> None:
+        like, buffer, tile = self.wanted[place], self.buffers[place], of.tile
+        if isinstance(like, Table):
+            known = of.scorer.known(tile, place) if isinstance(like, Lookup) else ()
+            return like.add(buffer, gradient, tile, known)
+        sequence, head = tile.where
+        if _is_per_row(like, self.shape):
             gradient = fragments.lane_sums(gradient)
-            tile = tile._replace(first_column=jnp.int32(consumer * LANES), width=LANES)
+            tile = tile._replace(first_column=jnp.int32(of.consumer * LANES), width=LANES)
         tile = tile._replace(where=(lax.rem(sequence, jnp.int32(buffer.shape[0])), head))
         thread_order.add(tile.strips(buffer), gradient)
 
     def collect(self) -> dict[int, Array]:
-        def to_shape(buffer: Ref, like: Array) -> Array:
+        def to_shape(buffer: Ref, like: Array | Table) -> Array:
+            if isinstance(like, Table):
+                return like.collect(jax.freeze(buffer))
             shared = [axis for axis, size in enumerate(like.shape) if size == 1]
             total = jax.freeze(buffer).sum([n for n in shared if n < 2], keepdims=True)
             total = thread_order.from_sums(total)
@@ -77,7 +86,8 @@ class OperandGradients(NamedTuple):
 def by_query_and_by_key(wanted: ArrayGradients) -> tuple[dict[int, Array], dict[int, Array]]:
     """The gradient of an operand that varies only by query is a sum along the keys, like dQ."""
     given = {place: like for place, like in enumerate(wanted) if like is not None}
-    by_query = {n: x for n, x in given.items() if x.shape[2] > 1 and x.shape[3] == 1}
+    operands = {n: x for n, x in given.items() if not isinstance(x, Table)}
+    by_query = {n: x for n, x in operands.items() if x.shape[2] > 1 and x.shape[3] == 1}
     return by_query, {n: x for n, x in given.items() if n not in by_query}
 
 
@@ -140,5 +150,5 @@ class TileGradient(NamedTuple):
         elif self.scorer.drops:
             centred = self.scorer.drop(centred, self.tile, minus_delta())
         for place, slope in zip(self.operands.wanted, slopes[1:], strict=True):
-            self.operands.add(place, slope * centred, self.tile, self.consumer)
+            self.operands.add(place, slope * centred, self)
         return slopes[0] * centred

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxmask._src.backends import stored
 from jaxmask._src.backends.gpu.common import support
 from jaxmask._src.backends.gpu.sm80 import tiles
 from jaxmask._src.backends.gpu.sm80.tiles import Heads, Tiling
@@ -20,6 +21,7 @@ from jaxmask._src.backends.protocol import (
     Request,
     Scores,
 )
+from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core.arrays import pad_axis, round_up
 from jaxmask._src.core.device import capability, default_device, is_hopper, shared_memory
 from jaxmask._src.planning.block_list import TileShape
@@ -30,7 +32,7 @@ _FLOAT32_BITS = 16  # Two bfloat16 terms.
 
 
 class Portable(Backend):
-    name, other_names, needs_cuda = "pallas_mma", ("pallas",), True
+    name, other_names, needs_cuda, reads_stored = "pallas_mma", ("pallas",), True, True
 
     def why_not(self, request: Request) -> str | None:
         device, dtype = request.device, request.dtype
@@ -68,8 +70,10 @@ class Portable(Backend):
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
         from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
+        from jaxmask._src.backends.gpu.common.table_passes import with_tables
 
-        return Passes(_forward, functools.partial(_backward, reproducible), _score, unit_of_maxes)
+        passes = Passes(_forward, functools.partial(_backward, reproducible), _score, unit_of_maxes)
+        return with_tables(passes)
 
 
 def _heads(inputs: Inputs) -> Heads:
@@ -98,8 +102,13 @@ def _forward_tiling(inputs: Inputs) -> tuple[Tiling, TileShape]:
 
 
 def _aligned(inputs: Inputs) -> Inputs:
-    """Copies and stores move 8 dims at once."""
-    operands = jax.tree.map(lambda x: pad_axis(x, 3, round_up(x.shape[3], 8)), inputs[:3])
+    """Copies and stores move 8 dims at once, or 16 of 8 bits."""
+    operands: Any = inputs[:3]
+    if isinstance(inputs.key, Stored):
+        if all(x.shape[3] % max(8, 16 // x.data.dtype.itemsize) == 0 for x in operands[1:]):
+            return stored.with_unseen_as_padding(inputs)
+        return _aligned(stored.as_arrays(inputs, is_dense=False))
+    operands = jax.tree.map(lambda x: pad_axis(x, 3, round_up(x.shape[3], 8)), operands)
     return Inputs._make([*operands, *inputs[3:]])
 
 

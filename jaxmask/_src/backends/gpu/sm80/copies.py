@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from operator import or_
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -29,12 +30,14 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     scalar,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.sm80 import threads
+from jaxmask._src.backends.gpu.sm80 import eight_bits, threads
+from jaxmask._src.backends.gpu.sm80.pages import Pages, Slot
 from jaxmask._src.backends.gpu.sm80.threads import (
     CHUNK,
     NUMBER,
     Memory,
     Number,
+    Register,
     address,
     pitch,
     terms,
@@ -61,47 +64,85 @@ class Copy(NamedTuple):
     real: Ref | None = None  # Zero for the tokens that are padding, in whole tiles.
     may_have_padding: Array | bool = True
     is_operand: bool = True  # Of an MMA.
+    scales: Ref | None = None  # `(tokens, 1)`, if the source has 8 bits.
+    pages: Pages | None = None  # Then the source's rows are the slots of a pool.
+    page_size: int = 0
 
     def start(self, warpgroups: int) -> None:
-        share, length = _Share.of(self.destination, warpgroups), self.source.shape[0]
-        is_ragged, width = (
-            length % share.rows != 0,
-            self.source.shape[1] * self.source.dtype.itemsize,
-        )
+        share, (slots, dim) = self._share(warpgroups), self.source.shape
+        length = self.pages.table.shape[0] * self.page_size if self.pages else slots
+        width, growth = dim * self.source.dtype.itemsize, self._growth
 
-        def copy(_: Any, source: Memory, destination: Memory, first: Number, *flags: Any) -> None:
+        def copy(_: Any, own: Any, tile: Memory, first: Number, may_have_padding: Number) -> None:
+            source, real, scales, pages = own
             with share.place() as (row, byte):
-                pointers = address(destination, row, byte), address(source, first + row, byte)
-                for down in share.downs:
-                    token = first + row + down
-                    is_absent = [token >= length] if is_ragged else []
-                    is_absent += [_is_padding(token, *flags)] if flags else []
+                tokens = [first + row + down for down in share.downs]
+                found = [pages and pages.find(x, self.page_size, slots) for x in tokens]
+                target = address(tile, row, eight_bits.landing(tile, byte) if scales else byte)
+                start = address(source, first + row, byte)
+                for down, token, slot in zip(share.downs, tokens, found, strict=True):
+                    is_absent = [token >= length] * (length % share.rows != 0)
+                    is_absent += [_is_padding(token, real, may_have_padding)] if real else []
+                    of = (slot.address(source, byte), 0) if slot else (start, down * pitch(source))
                     for across in share.acrosses:
                         is_beyond = [byte >= width - across] * (
                             across + share.acrosses.step > width
                         )
-                        reasons = is_absent + is_beyond
-                        zeroing = [value(functools.reduce(or_, reasons))] if reasons else []
-                        to, of = (down * pitch(x) + across for x in (destination, source))
-                        ptx = f"cp.async.cg.shared.global [$0 + {to}], [$1 + {of}], {CHUNK}"
-                        run(ptx + (", $2;" if zeroing else ";"), *pointers, *zeroing)
+                        to = target, down * pitch(tile) + across * growth
+                        _start(to, (of[0], of[1] + across), CHUNK, is_absent + is_beyond)
+                    if scales:
+                        to = address(tile, row + down, byte * 0), eight_bits.place_of_scale(tile)
+                        of = (slot or Slot(token)).address(scales, byte * 0), 0
+                        _start(to, of, 4, is_absent, only_if=byte == 0)
 
-        flags = () if self.real is None else (self.real, jnp.int32(self.may_have_padding))
-        types = INPUT, REF, NUMBER, *(INPUT, NUMBER)[: len(flags)]
-        inline(copy, types)(self.source, self.destination, jnp.int32(self.first_row), *flags)
+        inputs = self.source, self.real, self.scales, self.pages
+        types = jax.tree.map(lambda _: INPUT, inputs, is_leaf=_is_ref), REF, NUMBER, NUMBER
+        numbers = jnp.int32(self.first_row), jnp.int32(self.may_have_padding)
+        inline(copy, types)(inputs, self.destination, *numbers)
 
     def settle(self, warpgroups: int) -> None:
-        """Makes the terms. It needs only the thread's own copies to have landed."""
-        if self.destination.dtype != jnp.float32 or not self.is_operand:
-            return
-        share = _Share.of(self.destination, warpgroups)
+        """Widens, and makes the terms. It needs only the warp's own copies to have landed."""
+        share, is_narrow = self._share(warpgroups), self.scales is not None
+        is_float = jnp.issubdtype(self.source.dtype, jnp.floating)
 
-        def split(_: Any, tile: Memory) -> None:
+        def settle(_: Any, tile: Memory) -> None:
+            if is_narrow:
+                mgpu_utils.warp_barrier()  # One thread has copied a row's scale.
             with share.place() as (row, byte):
                 for down in share.downs:
-                    _split(tile, row, byte, [down * pitch(tile) + n for n in share.acrosses])
+                    if is_narrow:
+                        eight_bits.widen(tile, row + down, byte, share.acrosses, is_float)
+                    else:
+                        _split(tile, row, byte, [down * pitch(tile) + n for n in share.acrosses])
 
-        inline(split, (REF,))(self.destination)
+        if is_narrow or (self.destination.dtype == jnp.float32 and self.is_operand):
+            inline(settle, (REF,))(self.destination)
+
+    @property
+    def _growth(self) -> int:
+        return self.destination.dtype.itemsize // self.source.dtype.itemsize
+
+    def _share(self, warpgroups: int) -> "_Share":
+        rows, dim = self.destination.shape
+        return _Share.of(rows, dim * self.source.dtype.itemsize // CHUNK, warpgroups)
+
+
+def _is_ref(x: Any) -> bool:
+    return hasattr(x, "shape")
+
+
+def _start(
+    to: tuple[Register, int],
+    of: tuple[Register, int],
+    size: int,
+    is_absent: list[Number],
+    only_if: Number | None = None,
+) -> None:
+    """Each end is a pointer and an offset. With any reason for absence, it gives zeros."""
+    zeroing = [value(functools.reduce(or_, is_absent))] if is_absent else []
+    kind = "cg" if size == CHUNK else "ca"
+    ptx = f"cp.async.{kind}.shared.global [$0 + {to[1]}], [$1 + {of[1]}], {size}"
+    threads.run_if(only_if, ptx + (", $2;" if zeroing else ";"), to[0], of[0], *zeroing)
 
 
 class _Share(NamedTuple):
@@ -113,8 +154,7 @@ class _Share(NamedTuple):
     acrosses: range
 
     @classmethod
-    def of(cls, tile: Ref, warpgroups: int) -> "_Share":
-        rows, chunks = tile.shape[0], tile.shape[1] * tile.dtype.itemsize // CHUNK
+    def of(cls, rows: int, chunks: int, warpgroups: int) -> "_Share":
         count = 128 * warpgroups
         in_row = math.gcd(chunks, pl.next_power_of_2(max(8, count // rows)))
         downs, acrosses = range(0, rows, count // in_row), range(0, chunks * CHUNK, in_row * CHUNK)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -13,20 +14,56 @@ from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
+from jaxmask._src.backends.gpu.sm80.pages import Pages, nans
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
-from jaxmask._src.core.arrays import shared_index
+from jaxmask._src.backends.stored import Stored
+from jaxmask._src.core.arrays import round_up, shared_index
+from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.planning.block_list import BlockList, column_tile, must_check
 
 
+@pytree
+class _Source:
+    """Keys or values as they are stored. A pool of pages stands as one sequence that all share."""
+
+    data: Ref  # `(#batch, tokens, kv_heads, dim)`.
+    scales: Ref | None = None
+    pages: Pages | None = None  # With every sequence's table.
+    page_size: int = static(default=0)
+
+    @classmethod
+    def of(cls, x: Array | Stored) -> "_Source":
+        if not isinstance(x, Stored):
+            return cls(x)
+        arrays = x.data, None if x.scales is None else x.scales[..., None]
+        if x.page_table is None:
+            return cls(*arrays)
+        pool = jax.tree.map(lambda y: y.reshape(1, -1, *y.shape[2:]), arrays)
+        row_bytes = round_up(x.shape[3], 32) * x.dtype.itemsize
+        return cls(*pool, Pages(x.page_table, nans(row_bytes)), x.data.shape[1])
+
+    def copy(self, sequence: Array, head: Array, *arguments: Any) -> Copy:
+        """The `arguments` are those of a `Copy` that follow its source."""
+        own = *shared_index(self.data, (sequence,)), slice(None), head
+        return Copy(
+            self.data.at[own],
+            *arguments,
+            scales=None if self.scales is None else self.scales.at[own],
+            pages=self.pages and self.pages._replace(table=self.pages.table.at[sequence]),
+            page_size=self.page_size,
+        )
+
+
 class KeyStream(NamedTuple):
-    sources: tuple[Ref, ...]  # The keys, and perhaps the values.
+    sources: tuple[_Source, ...]  # The keys, and perhaps the values.
     buffers: tuple[Ref, ...]
 
     @classmethod
-    def of(cls, tiling: Tiling, *sources: Array) -> "KeyStream":
+    def of(cls, tiling: Tiling, *sources: Array | Stored) -> "KeyStream":
         shape = tiling.stages, tiling.columns
-        return cls(sources, tuple(buffer(*shape, tiling.width(x), dtype=x.dtype) for x in sources))
+        buffers = tuple(buffer(*shape, tiling.width(x), dtype=x.dtype) for x in sources)
+        return cls(tuple(map(_Source.of, sources)), buffers)
 
     def pipeline(
         self,
@@ -38,14 +75,14 @@ class KeyStream(NamedTuple):
         split: tuple[Array, Array] | None = None,
     ) -> Pipeline[Walk]:
         """For an item of one of the `heads`. A `split` is a first step and a number of steps."""
-        kv_head = lax.div(item.head, jnp.int32(heads // self.sources[0].shape[2]))
+        kv_head = lax.div(item.head, jnp.int32(heads // self.sources[0].data.shape[2]))
         row, flags = (item.where, item.tile), flags_of(real, (item.sequence, kv_head))
 
         def streamed(walk: Walk, slot: Array) -> list[Copy]:
             first = column_tile(walk.entry) * block_list.shape.columns
             padding = flags, must_check(walk.entry)
             return [
-                Copy(x.at[item.sequence, :, kv_head], first, contents(to.at[slot]), *padding)
+                x.copy(item.sequence, kv_head, first, contents(to.at[slot]), *padding)
                 for x, to in zip(self.sources, self.buffers, strict=True)
             ]
 

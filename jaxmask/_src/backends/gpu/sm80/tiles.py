@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Shaped
 
+from jaxmask._src.backends.gpu.common.support import needs_small_tiles
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.symbolic import least
 from jaxmask._src.planning.block_list import TileShape
@@ -51,6 +52,7 @@ class Heads(NamedTuple):
     is_light: bool  # Whether the mask and the options need few registers.
     reach: float  # The most keys that a query may see.
     keys: int = LONG
+    has_small_blocks: bool = False
 
     @classmethod
     def of(
@@ -59,7 +61,10 @@ class Heads(NamedTuple):
         term, (low, high) = visibility.by_query, band(visibility.by_query)
         is_light = plain and not parts_of(term, Bits) + parts_of(term, Listed)
         keys = least(visibility.kv_len, LONG)
-        return cls(dim, value_dim, itemsize, is_light, min(high - low + 1, keys), keys)
+        sides = (side for x in parts_of(term, Listed) for side in (x.height, x.width or 1))
+        has_small_blocks = any(needs_small_tiles(least(side, LONG)) for side in sides)
+        reach = min(high - low + 1, keys)
+        return cls(dim, value_dim, itemsize, is_light, reach, keys, has_small_blocks)
 
     @property
     def widest(self) -> int:
@@ -69,6 +74,11 @@ class Heads(NamedTuple):
     def size(self) -> int:
         """The bytes of the wider head. Float32's two terms need the registers of twice the dims."""
         return self.widest * self.itemsize
+
+    def suiting(self, options: list[Tiling]) -> list[Tiling]:
+        """Under small blocks, those that would take in no neighbours, if there are any."""
+        small = [x for x in options if max(x.rows, x.columns) <= 64]
+        return small if small and self.has_small_blocks else options
 
     def padded(self, multiple: int) -> "Heads":
         dim, value_dim = round_up(self.dim, multiple), round_up(self.value_dim, multiple)
@@ -104,7 +114,7 @@ def forward(heads: Heads, room: int) -> Tiling | None:
     def needs(x: Tiling) -> int:
         return heads.room(x.rows, heads.dim) + heads.streamed_room(x)
 
-    return _first([*paired, *single], needs, room)
+    return _first(heads.suiting([*paired, *single]), needs, room)
 
 
 def decode(heads: Heads, room: int) -> Tiling | None:
@@ -143,7 +153,7 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
         own = heads.room(x.rows, heads.dim, heads.value_dim)
         return own + heads.streamed_room(x) + swapped + stats
 
-    found = _first(_for_all_keys(heads), needs, room) or _first(options, needs, room)
+    found = _first(_for_all_keys(heads), needs, room) or _first(heads.suiting(options), needs, room)
     return found and found._replace(dim_multiple=_BACKWARD_MULTIPLE)
 
 
@@ -164,7 +174,7 @@ def backward_dq(heads: Heads, room: int) -> Tiling | None:
     def needs(x: Tiling) -> int:
         return heads.room(x.rows, heads.dim, heads.value_dim) + heads.streamed_room(x)
 
-    return _first(options, needs, room)
+    return _first(heads.suiting(options), needs, room)
 
 
 def _first(options: list[Tiling], needs: Callable[[Tiling], int], room: int) -> Tiling | None:

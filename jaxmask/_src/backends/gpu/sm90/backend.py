@@ -21,9 +21,7 @@ class Hopper(Backend):
             return f"the kernels need a Hopper GPU (H100, H200), got {request.device.device_kind}"
         if request.dtype not in (jnp.bfloat16, jnp.float16):
             return f"the kernels need bfloat16 or float16, got {request.dtype}"
-        if obstacle := support.why_not(request):
-            return obstacle
-        return "the portable kernels are faster" if tiles.is_too_small(request) else None
+        return support.why_not(request) or tiles.why_slower(request)
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         query, _, value, visibility, scoring = inputs
@@ -43,7 +41,9 @@ class Hopper(Backend):
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
         from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
+        from jaxmask._src.backends.gpu.common.table_passes import with_tables
         from jaxmask._src.backends.gpu.sm90 import backward, forward, scores
 
         gradients = functools.partial(backward.backward, reproducible=reproducible)
-        return Passes(forward.forward, gradients, scores.score, unit_of_maxes)
+        passes = Passes(forward.forward, gradients, scores.score, unit_of_maxes)
+        return with_tables(passes)

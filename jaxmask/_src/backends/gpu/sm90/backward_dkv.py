@@ -18,7 +18,7 @@ from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like
 from jaxmask._src.backends.gpu.common.padding import Padding
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
-from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.splits import SplitSchedule
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import ThreadSpan, TileMask, load_span
@@ -90,7 +90,8 @@ def backward_dkv(
             specialise(kernel.produce, kernel.consume)
 
     blocks = order.size if splits is None else splits.jobs.shape[1]
-    done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1)
+    exact = needs_exact_math(scoring, inputs.q.dtype)
+    done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1, exact_math=exact)
     dk, dv = (done.dk, done.dv) if splits is None else splits.fill_in(done.dk, done.dv)
     return done.dq and done.dq.accumulated, dk, dv
 

@@ -18,7 +18,7 @@ from jaxmask._src.backends.gpu.common.fragments import MATRIX, Ref, matrices, tr
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
-from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
@@ -62,7 +62,10 @@ def backward_dkv_wide(
         stream = QueryStream(item, refs.inputs, refs.block_list, refs.pipelines)
         specialise(stream.produce, _Kernel(refs, stream, operands).consume)
 
-    done = launch(body, refs, "jaxmask_backward_dkv_wide", order.size, CONSUMERS + 1)
+    exact = needs_exact_math(scoring, k.dtype)
+    done = launch(
+        body, refs, "jaxmask_backward_dkv_wide", order.size, CONSUMERS + 1, exact_math=exact
+    )
     return done.dk, done.dv
 
 

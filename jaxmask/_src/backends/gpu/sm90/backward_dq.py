@@ -15,7 +15,7 @@ from jaxmask._src.backends.gpu.common.anchors import Anchors, drift
 from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, Ref, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA, STATS, StatSources
-from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask, load_span
@@ -89,7 +89,10 @@ def backward_dq(
         scheduler = PersistentScheduler(order, queue, own(refs), stream, refs.block_list, by_head)
         scheduler.run(_Kernel(refs, scheduler, operands).compute)
 
-    done = launch(body, refs, "jaxmask_backward_dq", order.persistent_blocks, consumers + 1)
+    exact = needs_exact_math(scoring, q.dtype)
+    done = launch(
+        body, refs, "jaxmask_backward_dq", order.persistent_blocks, consumers + 1, exact_math=exact
+    )
     return done.dq, done.made_stats if makes_stats else stats
 
 

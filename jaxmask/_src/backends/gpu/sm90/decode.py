@@ -20,7 +20,7 @@ from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_spl
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, per_row_of, transposed
 from jaxmask._src.backends.gpu.common.head_packing import PackedCall
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
-from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.softmax import OnlineSoftmax, weight_of_max
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
@@ -80,7 +80,10 @@ def decode(inputs: Inputs) -> Attended:
         produce = functools.partial(kernel.produce, first_step)
         lax.cond(steps > 0, lambda: specialise(produce, kernel.consume), kernel.idle)
 
-    partials = launch(body, refs, "jaxmask_decode", math.prod(grid), CONSUMERS + 1).partials
+    exact = needs_exact_math(scoring, q.dtype)
+    partials = launch(
+        body, refs, "jaxmask_decode", math.prod(grid), CONSUMERS + 1, exact_math=exact
+    ).partials
     results = combine(partials, scoring, packing, k.shape[1], dtype)
     return jax.tree.map(lambda x: x[..., : value.shape[3]] if x.ndim == 4 else x, results)
 

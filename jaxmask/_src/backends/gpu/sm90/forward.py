@@ -14,7 +14,7 @@ from jaxmask._src.backends.gpu.common import layout
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import Padding
-from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.softmax import Finished, OnlineSoftmax, weight_of_max
 from jaxmask._src.backends.gpu.common.support import MOST_DECODED_QUERIES
 from jaxmask._src.backends.gpu.common.tile import Tile
@@ -81,7 +81,10 @@ def forward(inputs: Inputs) -> Attended:
     def unpadded(x: Array) -> Array:
         return x[:, :q_len, :, : value.shape[3]] if x.ndim == 4 else x[..., :q_len].mT
 
-    done = launch(body, refs, "jaxmask_forward", order.persistent_blocks, consumers + 1)
+    exact = needs_exact_math(scoring, q.dtype)
+    done = launch(
+        body, refs, "jaxmask_forward", order.persistent_blocks, consumers + 1, exact_math=exact
+    )
     return jax.tree.map(unpadded, done.results)
 
 

@@ -4,7 +4,7 @@ import enum
 import math
 from typing import NamedTuple
 
-from jaxmask._src.backends.gpu.common.support import MOST_DECODED_QUERIES
+from jaxmask._src.backends.gpu.common.support import MOST_DECODED_QUERIES, needs_small_tiles
 from jaxmask._src.backends.protocol import Inputs, Request
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.symbolic import least
@@ -34,10 +34,16 @@ LONG = 4096
 BANDED_TILE = TileShape(128, 64, by_key=True)
 
 
-def is_too_small(request: Request) -> bool:
-    """Whether the portable kernels are faster. They pad nothing, and finish a short dQ on chip."""
+def why_slower(request: Request) -> str | None:
+    """Than the portable kernels."""
     dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
-    return not is_decoding and (dim <= 32 or (dim <= 64 and request.kv_len <= 256))
+    if request.is_stored:
+        return "Hopper's kernels would copy a cache of pages or of 8 bits"
+    if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
+        return "Hopper's tiles are larger than the mask's blocks"
+    if not is_decoding and (dim <= 32 or (dim <= 64 and request.kv_len <= 256)):
+        return "Hopper's tiles are larger than the heads or the sequence"
+    return None
 
 
 def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
