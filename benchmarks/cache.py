@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -34,7 +35,8 @@ class Setting(NamedTuple):
     filled: int  # Halfway through the timed steps.
     window: int | None = None
     ring: bool = False
-    page_size: int | None = None
+    page_size: int | None = None  # The pages are shuffled.
+    storage: str | None = None
     documents: bool = False  # Whether the mask has ids too, all of one document.
 
 
@@ -61,12 +63,15 @@ _GPU_SETTINGS = (
     Setting(131072, 120000, window=1024),
     Setting(1024, 120000, window=1024, ring=True),
     *(Setting(capacity, 4096, page_size=64) for capacity in (8192, 131072)),
+    *(Setting(131072, 65536, page_size=size) for size in (64, 16)),
+    *(Setting(131072, 65536, storage=storage) for storage in ("int8", "float8_e4m3fn")),
     *(Setting(capacity, 4096, documents=True) for capacity in (8192, 131072)),
 )
 _CPU_SETTINGS = (
     *(Setting(capacity, 2048) for capacity in (4096, 40960)),
     *(Setting(capacity, 2048, page_size=64) for capacity in (4096, 40960)),
     *(Setting(capacity, 2048, documents=True) for capacity in (4096, 40960)),
+    Setting(4096, 2048, page_size=16, storage="int8"),
     Setting(16384, 15000),
     Setting(16384, 15000, window=128),
     Setting(128, 15000, window=128, ring=True),
@@ -86,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(
         f"{machine()}. Batch {sizes.batch}, {sizes.heads} query and {sizes.kv_heads} key heads of "
         f"{sizes.dim}, {sizes.dtype}, {sizes.steps} steps a call.\n"
-        f"{'capacity':>9}{'filled':>9}  {'mask':<20}{'ms a step':>10}{'GB/s':>8}{'error':>9}"
+        f"{'capacity':>9}{'filled':>9}  {'mask':<24}{'ms a step':>10}{'GB/s':>8}{'error':>9}"
         f"{'temporaries':>14}",
         flush=True,
     )
@@ -135,6 +140,7 @@ def prepare(sizes: Sizes, setting: Setting) -> list[Callable[[], Row]]:
         result = judge({"output": float(checking.result()(outs, want))}, last_step)
         result.milliseconds["step"] = 1e3 * statistics.median(seconds[1:]) / sizes.steps
         read = _visible_part(sizes, setting, setting.filled).forward_bytes()
+        read //= jnp.dtype(sizes.dtype).itemsize if setting.storage else 1
         return Row(setting, result, read, program.memory_analysis().temp_size_in_bytes)
 
     return [measure]
@@ -159,22 +165,44 @@ def _draw(
     )
     shape = sizes.batch, setting.capacity, sizes.kv_heads, sizes.dim, sizes.dtype
     if (size := setting.page_size) is None:
-        cache = jm.KVCache.empty(*shape, ring=setting.ring)
+        cache = jm.KVCache.empty(*shape, ring=setting.ring, storage=setting.storage)
     else:
         pages = sizes.batch * -(-setting.capacity // size)
-        cache = jm.PagedKVCache.empty(*shape, pages=pages, page_size=size)
+        cache = jm.PagedKVCache.empty(*shape, pages=pages, page_size=size, storage=setting.storage)
+    if setting.storage:
+        key, value = (_in_8_bits(x, setting.storage) for x in (key, value))
     cache = cache.append(key[:, :-steps], value[:, :-steps])
+    if isinstance(cache, jm.PagedKVCache):
+        cache = _shuffled(cache, seed)
     by_step = (jnp.moveaxis(x[:, -steps:, None], 1, 0) for x in (query, key, value))
     calls = list(zip(*(jnp.split(x, _CALLS) for x in by_step), strict=True))
     last, seen = query[:, -1:], slice(-last_step.tokens, None)
     return cache, calls, oracle.expected(last_step, (last, key[:, seen], value[:, seen], last))
 
 
+def _in_8_bits(x: Array, storage: str) -> Array:
+    """Numbers that the cache keeps exactly, so that the check is of the kernels alone."""
+    most = 127 if storage == "int8" else 448
+    scaled = (x.astype(jnp.float32) * (most + 1) / 4).clip(-most, most).astype(storage)
+    exact = jax.lax.optimization_barrier(scaled).astype(x.dtype).at[..., 0].set(most)
+    return exact / (32 if storage == "int8" else 128)
+
+
+def _shuffled(cache: jm.PagedKVCache, seed: Array) -> jm.PagedKVCache:
+    order = jax.random.permutation(seed, len(cache.key))
+    table = jnp.where(cache.page_table < 0, -1, jnp.argsort(order)[cache.page_table])
+    names = "key", "value", *("key_scales", "value_scales") * (cache.key_scales is not None)
+    return replace(cache, page_table=table, **{x: getattr(cache, x)[order] for x in names})
+
+
 def _line(row: Row) -> str:
     setting, result = row.setting, row.result
     mask = f"window {setting.window:,}" if setting.window else "causal"
-    mask += ", documents" * setting.documents + ", pages" * bool(setting.page_size)
-    left = f"{setting.capacity:>9,}{setting.filled:>9,}  {mask + ', ring' * setting.ring:<20}"
+    mask += ", documents" * setting.documents + f", pages of {setting.page_size}" * bool(
+        setting.page_size
+    )
+    mask += f", {setting.storage}" * bool(setting.storage)
+    left = f"{setting.capacity:>9,}{setting.filled:>9,}  {mask + ', ring' * setting.ring:<24}"
     if result.status != "ok":
         return f"{left}{result.status}: {result.reason}"
     step = result.milliseconds["step"]

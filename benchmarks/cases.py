@@ -34,6 +34,8 @@ class Case:
     prefix: Count | None = None
     docs: tuple[Count, ...] | None = None
     lengths: tuple[Count, ...] | None = None
+    blocks: tuple[Count, Count] | None = None
+    dilation: Count | None = None
     softcap: Positive | None = None
     decode: Flag = False
     keys: Count | None = None
@@ -53,6 +55,15 @@ class Case:
         )
         require(not self.first or bool(self.window), "first needs a window.")
         require(not (self.prefix and self.window), "prefix does not go with a window; first does.")
+        require(
+            not self.dilation or (bool(self.window) and not self.first),
+            "dilation needs a plain window.",
+        )
+        if self.blocks:
+            is_plain = self.causal and not (self.window or self.prefix or self.lengths)
+            require(is_plain, "blocks needs a causal case without a window, a prefix or lengths.")
+            is_aligned = all(n % self.blocks[1] == 0 for n in self.docs or ())
+            require(is_aligned, f"docs must be whole blocks of {self.blocks[1]}, got {self.docs}.")
         require(self.docs != (), "docs must not be empty.")
         if self.lengths is not None:
             fits = 0 < len(self.lengths) <= self.batch and max(self.lengths) <= self.tokens
@@ -118,22 +129,44 @@ class Case:
     def row_lengths(self) -> Int32[np.ndarray, " batch"]:
         return np.resize(np.int32(self.lengths or self.tokens), self.batch)
 
+    def block_indices(self) -> Int32[np.ndarray, "query_blocks n"]:
+        """Each block's own, and others drawn from those before it in its document, or else -1."""
+        count, size = self.blocks or (1, self.tokens)
+        firsts = self.document_edges()[self.document_ids()[::size]] // size
+        indices = np.full((len(firsts), count), -1, np.int32)
+        for own, first in enumerate(firsts):
+            others = (
+                first + np.random.default_rng(own - first).permutation(own - first)[: count - 1]
+            )
+            indices[own, : len(others) + 1] = own, *others
+        return indices
+
+    def tables(self) -> tuple[np.ndarray, ...]:
+        """For `mask_rule`: the ids, the lengths, and which blocks see which."""
+        indices = self.block_indices()
+        chosen = np.zeros((len(indices), len(indices) + 1), bool)
+        np.put_along_axis(chosen, indices, True, axis=1)
+        return self.document_ids(), self.row_lengths(), chosen[:, :-1]
+
     def visible(
         self, row: Int[Array, "..."], query: Int[Array, "..."], key: Int[Array, "..."]
     ) -> Bool[Array, "..."]:
         """Whether a query sees a key, for indices that broadcast against each other."""
-        tables = jnp.asarray(self.document_ids()), jnp.asarray(self.row_lengths())
-        seen = self.mask_rule(row, query, key, *tables)
+        seen = self.mask_rule(row, query, key, *map(jnp.asarray, self.tables()))
         return jnp.broadcast_arrays(seen, query, key)[0]
 
-    def mask_rule(self, row: Any, query: Any, key: Any, ids: Any, lengths: Any) -> Any:
-        """`visible` in operators that JAX and torch share, given the ids and the lengths."""
+    def mask_rule(self, row: Any, query: Any, key: Any, ids: Any, lengths: Any, chosen: Any) -> Any:
+        """`visible` in operators that JAX and torch share, given the `tables`."""
         terms = []
         if self.causal:
             terms.append((key <= query) | (key < self.prefix) if self.prefix else key <= query)
         if self.window:
             is_near = query - key < self.window
             terms.append(is_near | (key < self.first) if self.first else is_near)
+        if self.dilation:
+            terms.append((query - key) % self.dilation == 0)
+        if self.blocks:
+            terms.append(chosen[query // self.blocks[1], key // self.blocks[1]])
         if self.docs:
             terms.append(ids[query] == ids[key])
         if self.lengths:
@@ -165,10 +198,14 @@ class Case:
 
     def visible_pairs(self) -> int:
         """How many pairs of the whole batch are visible to one head, counted in linear time."""
+        if self.blocks:
+            block, within = np.divmod(np.arange(self.tokens), size := self.blocks[1])
+            others = (self.block_indices()[:, 1:] >= 0).sum(1)[block]
+            return self.batch * int(np.sum(others * size + within + 1))
         start, end = self.key_ranges()
         document_start = self.document_edges()[self.document_ids()[: self.queries]]
         far = np.maximum(np.minimum(self.first or 0, start) - document_start, 0)
-        return int(np.sum(end - start + far, dtype=np.int64))
+        return int(np.sum(-((start - end) // (self.dilation or 1)) + far, dtype=np.int64))
 
     def forward_bytes(self) -> int:
         """The least that the forward moves: queries, outputs, and the real keys and values."""

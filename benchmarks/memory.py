@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 from jax.stages import Compiled
@@ -20,15 +21,23 @@ from benchmarks.programs import compile_ours, start
 from benchmarks.report import machine
 from configs import checking
 
-_WINDOW, _HEADS, _KV_HEADS, _DIM = 1024, 8, 2, 128
+_HEADS, _KV_HEADS, _DIM = 8, 2, 128
+# The ids and indices are traced, so the documents' lengths cannot change the program.
+_MASKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "window": ("a window of 1,024", {"window": 1024, "docs": (3000,)}),
+    "function": (
+        "a function under a window of 1,024",
+        {"window": 1024, "dilation": 2, "docs": (3000,)},
+    ),
+    "blocks": ("16 chosen blocks of 128", {"blocks": (16, 128), "docs": (8192,)}),
+}
 
 
-def windowed_documents(tokens: int) -> Case:
-    # The ids are traced, so the documents' lengths cannot change the program.
+def packed_case(tokens: int, mask: str = "window") -> Case:
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     sizes = {"batch": 1, "tokens": tokens, "heads": _HEADS, "kv_heads": _KV_HEADS, "dim": _DIM}
     with checking(Case):
-        return Case("window-docs", **sizes, dtype=dtype, window=_WINDOW, docs=(3000,))
+        return Case(mask, **sizes, dtype=dtype, **_MASKS[mask][1])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,16 +51,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         default=jax.default_backend() == "gpu",
         help="also run, check and time it (default: on a GPU)",
     )
+    parser.add_argument("--mask", choices=_MASKS, default="window")
     args = parser.parse_args(argv)
     with command.usage_errors(parser):
-        few, many = cases = [windowed_documents(n) for n in args.tokens]
+        few, many = cases = [packed_case(n, args.mask) for n in args.tokens]
 
     print(f"{machine()}, {ours.implementation(many)}")
     print(
-        f"Forward plus backward, a window of {_WINDOW:,} over packed documents, "
+        f"Forward plus backward, {_MASKS[args.mask][0]} over packed documents, "
         f"{_HEADS} query and {_KV_HEADS} key heads of {_DIM}, {many.dtype}"
     )
-    print(f"{'tokens':>10}{'temporaries':>16}{'in float32 queries':>21}{'ms':>10}")
+    print(f"{'tokens':>10}{'temporaries':>16}{'in float32 queries':>21}{'compile s':>11}{'ms':>10}")
     sizes, times = [], []
     for case in cases:
         with ThreadPoolExecutor() as pool:
@@ -67,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             times.append(result.milliseconds["forward_backward"])
         print(
             f"{case.tokens:>10,}{sizes[-1] / 1e6:>13,.1f} MB{cost.float32_queries(case):>21.2f}"
+            + f"{cost.compile_seconds:>11.1f}"
             + (f"{times[-1]:>10.2f}" if times else f"{'-':>10}"),
             flush=True,
         )

@@ -72,6 +72,8 @@ def _mask_inputs(case: Case) -> dict[str, ArrayLike]:
         inputs["ids"] = np.tile(case.document_ids(), (case.batch, 1))
     if case.lengths:
         inputs["lengths"] = case.row_lengths()
+    if case.blocks:
+        inputs["indices"] = np.tile(case.block_indices(), (case.batch, 1, 1, 1))
     if case.dropout:
         inputs["rng"] = np.zeros(2, np.uint32)
     return inputs
@@ -87,6 +89,10 @@ def mask(case: Case, inputs: dict[str, Array]) -> jm.Mask | None:
         parts.append(jm.causal() | jm.prefix(inputs["prefix"]))
     elif case.causal:
         parts.append(jm.causal())
+    if dilation := case.dilation:
+        parts.append(jm.from_fn(lambda b, h, p, r: (p - r) % dilation == 0))
+    if case.blocks:
+        parts.append(jm.blocks(inputs["indices"], case.blocks[1]))
     if case.docs:
         parts.append(jm.segments(inputs["ids"]))
     if case.decode:

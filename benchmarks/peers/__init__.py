@@ -14,6 +14,7 @@ import jax
 from benchmarks.cases import Case
 from benchmarks.contender import CannotRun, Entrant, Entry
 from benchmarks.peers import flash_attention, jax_nn, tokamax_mosaic
+from benchmarks.peers.common import require_no
 
 
 def _in_torch(module: str, case: Case) -> Entry:
@@ -35,6 +36,8 @@ def _on_nvidia(entrant: Entrant) -> Entrant:
 def _enter_on_nvidia(entrant: Entrant, case: Case) -> Any:
     if "cuda" not in jax.devices()[0].client.platform_version.lower():
         raise CannotRun("needs an NVIDIA GPU")
+    if entrant is not flex:
+        require_no(case, "blocks", "dilation", why="not tried with")
     return entrant(case)
 
 

@@ -50,13 +50,11 @@ def attention(case: Case, device: str) -> Callable[..., Tensor]:
 
 
 def _mods(case: Case, device: str) -> tuple[MaskMod | None, ScoreMod | None]:
-    ids, lengths = (
-        torch.as_tensor(x, device=device) for x in (case.document_ids(), case.row_lengths())
-    )
+    tables = [torch.as_tensor(x, device=device) for x in case.tables()]
     softcap = case.softcap
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return case.mask_rule(batch, query, key, ids, lengths)
+        return case.mask_rule(batch, query, key, *tables)
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return softcap * torch.tanh(score / softcap)

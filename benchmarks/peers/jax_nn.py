@@ -22,6 +22,7 @@ _CUDNN_BIAS_BYTES = 2**31  # The benchmark's own limit: every offset stays withi
 
 
 def xla(case: Case) -> Contender:
+    require_no(case, "blocks", "dilation", why="not tried with")
     contender = _flax(case) if case.dropout else _jax_nn(case, "xla")
     needed = _DENSE_BYTES_PER_SCORE * case.batch * case.heads * case.queries * case.kv_tokens
     memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)

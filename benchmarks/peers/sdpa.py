@@ -38,6 +38,6 @@ def _dense_mask(case: Case, device: str) -> Tensor:
     if rows * case.queries * case.tokens > _MOST_MASKED_PAIRS:
         raise CannotRun("not tried: takes this mask only as a dense array")
     row, query, key = (torch.arange(n, device=device) for n in (rows, case.queries, case.tokens))
-    tables = (torch.as_tensor(x, device=device) for x in (case.document_ids(), case.row_lengths()))
+    tables = (torch.as_tensor(x, device=device) for x in case.tables())
     seen = case.mask_rule(row[:, None, None, None], query[:, None], key, *tables)
     return torch.where(seen, 0.0, -torch.inf).to(getattr(torch, case.dtype))

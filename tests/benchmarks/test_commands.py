@@ -202,7 +202,7 @@ def test_temporaries_grow_in_line_with_the_tokens(capsys):
 @pytest.mark.parametrize(("window", "status"), [(4, 0), (5, 1)])
 def test_growth_is_timed_only_if_right(monkeypatch, capsys, quick_backend, window, status):
     case = dataclasses.replace(CASES["docs"], batch=1, window=4, docs=(7,))
-    monkeypatch.setattr(memory, "windowed_documents", lambda n: dataclasses.replace(case, tokens=n))
+    monkeypatch.setattr(memory, "packed_case", lambda n, _: dataclasses.replace(case, tokens=n))
     monkeypatch.setattr(jm, "sliding_window", lambda _, make=jm.sliding_window: make(window))
     assert memory.main(["--time", "--tokens", "24", "48"]) == status
     assert ("times the time" in capsys.readouterr().out) == (status == 0)

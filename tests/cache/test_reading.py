@@ -1,5 +1,7 @@
 """Every backend reads pages and 8 bits, and nothing that no query sees."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,10 +72,30 @@ def test_a_page_or_length_out_of_range_raises_or_spoils_its_row(on_cpu, table, l
 
 
 @pytest.mark.parametrize("window", [2, 3])
-def test_a_freed_page_spoils_only_a_query_that_sees_it(on_cpu, window):
-    given = POOL[:1, :1], POOL, POOL + 1, np.array([[-1, 2]]), np.array([4])
-    out = quick_jit(jm.paged_attention)(*given, jm.sliding_window(window))
-    np.testing.assert_array_equal(out, 1 if window == 2 else np.nan)
+@not_interpreted
+def test_a_freed_page_spoils_only_a_query_that_sees_it(backend, window):
+    pool = POOL.astype(backend.dtype)
+    given = pool[:1, :1], pool, np.ones_like(pool), np.array([[-1, 2]]), np.array([4])
+    attend = quick_jit(lambda *args: jm.paged_attention(*args, implementation=backend.name))
+    out = attend(*given, jm.sliding_window(np.int32(window)))
+    np.testing.assert_array_equal(out.astype(np.float32), 1 if window == 2 else np.nan)
+
+
+@not_interpreted
+@pytest.mark.slow_without_kernels
+@pytest.mark.parametrize("pools", [None, 0], ids=["one_pool", "a_pool_each"])
+def test_pages_under_vmap(backend, pools):
+    x, lengths = backend.inputs(1, 48, batch=(2,), dim=16), np.array([48, 21])
+    keys, values, table, _ = in_pages(x, lengths, 8)
+    if pools == 0:  # Each holds only its own row.
+        is_own = np.stack([np.isin(np.arange(len(keys)), row) for row in table])
+        keys, values = (
+            np.where(is_own[..., None, None, None], a, np.nan).astype(a.dtype)
+            for a in (keys, values)
+        )
+    attend = functools.partial(jm.paged_attention, implementation=backend.name)
+    out = quick_jit(jax.vmap(attend, (0, pools, pools, 0, 0)))(x.q, keys, values, table, lengths)
+    backend.assert_accurate(oracle.Result(out, None), rules.padding(kv_lengths=lengths), x)
 
 
 def test_a_pool_or_table_of_another_shape_raises():
@@ -127,6 +149,37 @@ def test_the_error_of_8_bits(backend, record_property, storage, bound):
     error = np.linalg.norm(np.asarray(run(*x[:3]), float) - right) / np.linalg.norm(right)
     record_property(f"{storage}_error[{backend.name}]", float(error))
     assert 0.002 < error < bound
+
+
+@not_interpreted
+@pytest.mark.slow_without_kernels
+@pytest.mark.parametrize(
+    ("storage", "page_size", "T", "dim"),
+    [
+        ("int8", 24, 2, 128),
+        ("float8_e4m3fn", None, 1, 48),
+        ("float8_e4m3fn", 16, 35, 32),
+        ("int8", None, 1, 24),
+    ],
+)
+def test_8_bits_are_read_as_they_are_stored(backend, storage, page_size, T, dim):
+    x = backend.inputs(T, 150, batch=(2,), heads=4, kv_heads=2, dim=dim)
+    shape, real = (2, 192, 2, dim, x.q.dtype), np.arange(150) < np.array([[150], [77]])
+
+    @quick_jit
+    def run(q, k, v):
+        plain = cache = jm.KVCache.empty(*shape, storage=storage).append(k, v, real)
+        if page_size:
+            empty = jm.PagedKVCache.empty(*shape, pages=20, page_size=page_size, storage=storage)
+            cache = empty.append(k, v, real)
+        return cache.read(q, implementation=backend.name), plain
+
+    out, plain = jax.device_get(run(*x[:3]))
+    k, v = (
+        (np.float32(data) * scales[..., None])[:, :150].astype(x.q.dtype)
+        for data, scales in ((plain.key, plain.key_scales), (plain.value, plain.value_scales))
+    )
+    backend.assert_accurate(oracle.Result(out, None), rules.padding(real), x._replace(k=k, v=v))
 
 
 @pytest.mark.parametrize("storage", [jnp.int8, jnp.float8_e4m3fn])

@@ -117,6 +117,12 @@ def grid_table(heads, width, reach):
     return ScoreMod(lambda _, s, i, j, value: s + value, (table,), (lookup,))
 
 
+def both_tables(heads):
+    first, second = relative_table(heads, 40), grid_table(heads, 9, 4)
+    tables, lookups = first.tables + second.tables, first.lookups + second.lookups
+    return ScoreMod(lambda _, s, i, j, *values: s + sum(values), tables, lookups)
+
+
 WAVES = ScoreMod(lambda numpy, s, i, j: s + numpy.sin(s + (i - j) / 8) * numpy.cos(i + j + 0.0))
 # An array that is no table of entries.
 NOT_FUSED = ScoreMod(

@@ -68,6 +68,13 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
             rules.from_array(data.patches(2, 4, 301, 333, size=50)),
             reproducible=True,
         ),
+        "short": case(
+            ((5,), 203, 197, 4, 2, 40, 56),
+            rules.padding(data.holes(5, 197), q_valid=np.arange(203) < 50 * np.arange(5)[:, None]),
+        ),
+        "tables": case(
+            ((2,), 131, 270, 2, 1, 64, 64), causal, score_fn=score_mods.both_tables(heads=2)
+        ),
         "decode": case(
             ((3,), 3, 2345, 10, 2, 128, 128), rules.padding(kv_lengths=np.array([0, 2345, 1111]))
         ),
