@@ -14,6 +14,7 @@ import pytest
 
 import jaxmask as jm
 from jaxmask._src.backends import registry
+from jaxmask._src.backends.gpu.sm90 import tiles as hoppers_tiles
 from jaxmask._src.planning.block_list import TileShape
 from tests.backends.toy import Toy
 from tests.support.checks import Backend
@@ -55,6 +56,7 @@ def explain(*operands, **options):
     return reports[0]
 
 
+WHY_SLOWER = hoppers_tiles.why_slower  # As it is outside the tests.
 HOPPER = "gpu", "9.0"
 OBSTACLES = {
     "wide_heads": (HOPPER, {"dim": 257}, "at most 256, got 257"),
@@ -101,6 +103,31 @@ def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capabilit
     has_better = capability == "9.0" and asked != "pallas_mma"
     assert half.implementation == ("pallas" if has_better else "pallas_mma")
     assert single.implementation == "pallas_mma"
+
+
+@pytest.mark.parametrize(
+    ("T", "S", "dim", "block", "expected"),
+    [
+        (197, 197, 64, None, "pallas_mma"),
+        (4096, 4096, 32, None, "pallas_mma"),
+        (1024, 1024, 128, 64, "pallas_mma"),
+        (1024, 1024, 128, 128, "pallas"),
+        (1, 256, 64, (1, 128), "pallas"),
+        (1024, 1024, 64, None, "pallas"),
+    ],
+)
+def test_hopper_leaves_small_shapes_to_the_portable_kernels(pretend, T, S, dim, block, expected):
+    pretend(*HOPPER)
+    q, kv = (jax.ShapeDtypeStruct((1, n, 2, dim), "bfloat16") for n in (T, S))
+    mask = block and jm.blocks(np.arange(-(-T // np.ravel(block)[0]))[None, None, :, None], block)
+    with mock.patch.object(hoppers_tiles, "why_slower", WHY_SLOWER):
+        report = jm.explain(q, kv, kv, mask)
+    assert report.implementation == expected
+    if block and T > 1:
+        assert (report.full_tiles * np.prod(report.tile_shape), report.partial_tiles) == (
+            T * block,
+            0,
+        )
 
 
 def test_the_highest_precision_keeps_float32_out_of_the_kernels(pretend):

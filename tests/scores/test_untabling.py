@@ -58,7 +58,7 @@ def test_any_spelling_by_a_table_of_pairs_is_one_more_lookup(name):
         spread = (jnp.broadcast_to(mod.arrays[n], (1, 2, 3, 4)) for n in plan.operands)
         known = [i, j, *(x[0, h, i, j] for x in spread)]
         for pick in plan.picks:
-            flat, (index,) = mod.arrays[pick.table].ravel(), pick.index(*known)
+            flat, (index,) = mod.arrays[pick.table].ravel(), pick.entry(*known)
             known.append(flat.at[index].get(mode="fill", wrap_negative_indices=False))
         return plan.per_pair(jnp.float32(1), *known)[0], fn(1, 0, h, i, j)
 

@@ -110,6 +110,18 @@ FAULTS = {
         "SLACK",
         "api/test_merge.py::test_the_max_is_of_the_visible_scores[pallas-plain-310]",
     ),
+    "a_sum_of_indices_is_taken_for_a_distance": Fault(
+        "tracing/distances.py",
+        "return first + second",
+        "return first - second",
+        "scores/test_untabling.py::test_other_pairs_are_not_taken_for_a_distance",
+    ),
+    "a_tables_gradient_is_one_distance_off": Fault(
+        "backends/gpu/common/tables.py",
+        "self._keys + 1 - self.kv_len",
+        "self._keys - self.kv_len",
+        "backends/test_tables.py::test_a_table_of_distances[pallas-70-135-64]",
+    ),
     "band_skips_a_corner": Fault(
         "backends/gpu/sm90/query_stream.py",
         "ahead - ROWS < high",

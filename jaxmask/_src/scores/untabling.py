@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxmask._src.tracing.distances import growths
-from jaxmask._src.tracing.program import Program, Step, Variable
+from jaxmask._src.tracing.program import Atom, Program, Step, Variable
 from jaxmask._src.tracing.scalars import LOOKUP, of_scalars
 
 _OWN = 3  # The score and the two indices come before the arrays.
@@ -24,7 +24,7 @@ class Term(NamedTuple):
 
 class Pick(NamedTuple):
     table: int
-    index: Program  # Takes i, j, and all that comes before it in `Untabled.per_pair`.
+    entry: Program  # Takes i, j, and all that comes before it in `Untabled.per_pair`.
 
 
 class Untabled(NamedTuple):
@@ -68,7 +68,7 @@ def untabled(per_pair: Program, per_token: tuple[bool, ...]) -> Untabled | None:
     kept = tuple(n for n in range(len(per_token)) if others[n] in needed)
     inputs = (*own, *(others[n] for n in kept), *others[len(per_token) :])
 
-    def up_to(outputs: tuple[Variable, ...], inputs: tuple[Variable, ...]) -> Program:
+    def up_to(outputs: tuple[Atom, ...], inputs: tuple[Variable, ...]) -> Program:
         return Program(inputs, scalar.saved(outputs, stop=found.__contains__)[0], outputs)
 
     picks = (

@@ -10,7 +10,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
@@ -19,7 +18,7 @@ from jaxtyping import Array
 from jaxmask._src.tracing.program import Program, Step, Variable, traced
 
 LOOKUP = Primitive("jaxmask_lookup")  # Takes an index in range. `table` is one of the inputs.
-LOOKUP.def_abstract_eval(lambda _, table: jax.core.ShapedArray((), table.dtype))
+LOOKUP.def_abstract_eval(lambda index, table: index.update(dtype=table.dtype, weak_type=False))
 
 _Index: TypeAlias = Sequence[Any]  # Of ints, and of traced ones.
 _Elements: TypeAlias = Callable[[_Index], Array]

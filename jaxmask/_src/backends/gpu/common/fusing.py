@@ -108,7 +108,7 @@ def why_not_fusible(score_fn: Cut) -> str | None:
         args = [plgpu.load(ref, layout=MATRIX, optimized=False) for ref in inputs]
         of_pair = functools.partial(with_slopes, functools.partial(replay, per_pair), floats)
         value, slopes = on_tile(of_pair, *args)
-        entries = [on_tile(functools.partial(replay, x.index), *args[1:]) for x in picks]
+        entries = [on_tile(functools.partial(replay, x.entry), *args[1:]) for x in picks]
         out[...] = plgpu.layout_cast(sum([*slopes, *entries], value + matrix_of(0, 8)), MATRIX)
 
     def tile(dtype: Any) -> jax.ShapeDtypeStruct:

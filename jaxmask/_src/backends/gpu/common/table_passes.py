@@ -52,7 +52,7 @@ class _Call(NamedTuple):
     def restated(self) -> Inputs:
         operands, terms, flat = self._arrays(self.mod.arrays, [None] * len(self.plan.terms))
         tables: list[Any] = [
-            Lookup(x, pick.index) for x, pick in zip(flat, self.plan.picks, strict=True)
+            Lookup(x, pick.entry) for x, pick in zip(flat, self.plan.picks, strict=True)
         ]
         if self.is_dense:
             operands += terms

@@ -105,9 +105,9 @@ def _forward_tiling(inputs: Inputs) -> tuple[Tiling, TileShape]:
 
 def _aligned(inputs: Inputs) -> Inputs:
     """Copies and stores move 8 dims at once, or 16 of 8 bits."""
-    operands: Any = inputs[:3]
-    if isinstance(inputs.key, Stored):
-        if all(x.shape[3] % max(8, 16 // x.data.dtype.itemsize) == 0 for x in operands[1:]):
+    operands = inputs[:3]
+    if isinstance(key := inputs.key, Stored):
+        if all(x.shape[3] % max(8, 16 // key.data.dtype.itemsize) == 0 for x in operands[1:]):
             return stored.with_unseen_as_padding(inputs)
         return _aligned(stored.as_arrays(inputs, is_dense=False))
     operands = jax.tree.map(lambda x: pad_axis(x, 3, round_up(x.shape[3], 8)), operands)

@@ -39,9 +39,9 @@ class _Source:
         arrays = x.data, None if x.scales is None else x.scales[..., None]
         if x.page_table is None:
             return cls(*arrays)
-        pool = jax.tree.map(lambda y: y.reshape(1, -1, *y.shape[2:]), arrays)
+        data, scales = jax.tree.map(lambda y: y.reshape(1, -1, *y.shape[2:]), arrays)
         row_bytes = round_up(x.shape[3], 32) * x.dtype.itemsize
-        return cls(*pool, Pages(x.page_table, nans(row_bytes)), x.data.shape[1])
+        return cls(data, scales, Pages(x.page_table, nans(row_bytes)), x.data.shape[1])
 
     def copy(self, sequence: Array, head: Array, *arguments: Any) -> Copy:
         """The `arguments` are those of a `Copy` that follow its source."""
