@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.checks import for_a_gpu, large, not_interpreted
+from tests.support import oracle
+from tests.support.checks import for_a_gpu, large, not_interpreted, with_gradients
+from tests.support.compiling import quick_jit
 from tests.support.data import normal
 from tests.support.rules import EVERYTHING, causal, window
 from tests.support.score_mods import WAVES, ScoreMod, gated, grid_table, relative_table
@@ -72,3 +74,17 @@ def test_a_16_bit_tables_gradient_is_summed_in_float32(backend, table):
 @not_interpreted
 def test_sines_and_cosines(backend):
     backend.check(causal(), backend.inputs(70, 140), score_fn=WAVES)
+
+
+@not_interpreted
+@pytest.mark.parametrize("table", [relative_table(2, 9), grid_table(2, 5, 2)], ids=["1d", "2d"])
+def test_a_gradient_for_each_example_of_a_table_that_all_share(backend, table):
+    x = backend.inputs(40, batch=(2,), heads=2, dim=16)
+
+    def of_example(x):
+        return with_gradients(backend.attend(None), x, score_fn=table).dtables[0]
+
+    for n, got in enumerate(quick_jit(jax.vmap(of_example))(x)):
+        own = jax.tree.map(lambda array, n=n: array[n], x)
+        nothing = oracle.Result(None, None)._replace(dtables=(got,))
+        backend.assert_accurate(nothing, EVERYTHING, own, score_fn=table)

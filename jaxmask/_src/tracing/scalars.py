@@ -25,7 +25,8 @@ _Elements: TypeAlias = Callable[[_Index], Array]
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
     *("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "xor", "not", "exp", "log", "tanh"),
-    *("convert_element_type", "copy", "stop_gradient"),
+    *("convert_element_type", "copy", "stop_gradient", "logistic", "sqrt", "rsqrt", "square"),
+    *("integer_pow", "pow", "log1p", "expm1", "sin", "cos", "erf", "erfc", "floor", "ceil"),
 }
 
 

@@ -57,7 +57,7 @@ def laid_out(scoring: Scoring, shape: TileShape) -> Scoring:
         x = x.astype(jnp.int32) if x.dtype == bool else x
         x = pad_pairs(x.swapaxes(2, 3) if shape.by_key else x, shape.rows, shape.columns)
         may_copy = shape.by_key or x.size <= _MOST_COPIED_PAIRS  # Turning it is a copy anyway.
-        is_whole = 1 not in x.shape[2:] and x.dtype.itemsize in (2, 4)
+        is_whole = 1 not in x.shape[2:] and x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
         return thread_order.for_loading(x) if may_copy and is_whole else x
 
     return scoring.map_pairs(lay_out)

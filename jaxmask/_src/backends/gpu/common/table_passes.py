@@ -24,6 +24,10 @@ def with_tables(passes: Passes) -> Passes:
     def backward(inputs: Inputs, saved: BackwardArgs) -> Gradients:
         if (call := _Call.of(inputs, is_dense=False)) is None:
             return passes.backward(inputs, saved)
+        # Under `vmap`, an array that all share may need a gradient for each.
+        both = zip(call.mod.arrays, saved.wanted, strict=True)
+        spread = [x if like is None else jnp.broadcast_to(x, like.shape) for x, like in both]
+        call = call._replace(mod=call.mod.with_arrays(spread))
         restated, moved = call.restated(), [n for n, x in enumerate(saved.wanted) if x is not None]
         assert restated.scoring.score_mod is not None
         arrays = zip(restated.scoring.score_mod.arrays, call.sources(), strict=True)
