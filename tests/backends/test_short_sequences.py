@@ -29,9 +29,9 @@ def test_each_tile_with_heads_that_do_not_fill_it(backend, T, S, dim, value_dim)
 
 
 def test_queries_that_a_block_list_skips_get_no_gradient(backend):
-    """Under the sinks, no statistic shows that they saw nothing."""
     x = backend.inputs(203, 75, batch=(3,), heads=2, dim=24)
     q_valid, kv_valid = np.arange(203) < np.array([[203], [40], [0]]), holes(3, 75)
+    q_valid[0, 30:170] = False
     nans = jax.tree.map(lambda operand: np.full_like(operand, np.nan), x)
     backend.run(nans, padding(kv_valid | True, q_valid=q_valid | True).mask(), sinks=normal(2))
     backend.check(padding(kv_valid, q_valid=q_valid), x, sinks=normal(2))

@@ -116,6 +116,17 @@ def _scatter_add(copies, entries, x):
     copies[...] = copies[...].at[-1, entries].add(x)
 
 
+def _with_sums_for_each_consumer(kind):
+    """The stand-ins' adds are not atomic, and consumers share a table's entries."""
+    zero_sums, add, collect = kind.zero_sums, kind.add, kind.collect
+    return mock.patch.multiple(
+        kind,
+        zero_sums=lambda table: jax.numpy.stack([zero_sums(table)] * 2),
+        add=lambda table, sums, *rest: add(table, sums.at[jax.lax.axis_index("warpgroup")], *rest),
+        collect=lambda table, sums: collect(table, sums.sum(0)),
+    )
+
+
 _TABLES = {
     "load_diagonals": _load_diagonals,
     "add_diagonals": _add_diagonals,
@@ -169,6 +180,8 @@ def interpreted():
         mock.patch.multiple(intrinsics, **_INTRINSICS),
         mock.patch.multiple(thread_order, load=_load_in_thread_order, add=_add_in_thread_order),
         mock.patch.multiple(tables, **_TABLES),
+        _with_sums_for_each_consumer(tables.ByDistance),
+        _with_sums_for_each_consumer(tables.Lookup),
         mock.patch.multiple(dq_zeroing, **_COUNTERS),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
         # It cannot reshape a reference.

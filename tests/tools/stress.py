@@ -21,10 +21,10 @@ from tests.support import backends, data, rules, score_mods
 from tests.tools.fuzz import trial
 from tests.tools.fuzz.cases import Case, Sizes
 
-_BACKWARD = "backward_preprocess", "backward_dkv", "backward_dq"
+_BACKWARD = "backward_dkv", "backward_dq"
 KERNELS = {
     "pallas": {"forward", "decode", "combine", "scores", *_BACKWARD}
-    | {"backward_postprocess", "backward_dkv_wide"},
+    | {"backward_preprocess", "backward_postprocess", "backward_dkv_wide"},
     "pallas_mma": {"combine", *(f"mma_{x}" for x in ("forward", "decode", "scores", *_BACKWARD))},
 }
 _SECONDS_TO_HANG = 600

@@ -20,6 +20,8 @@ from jaxtyping import Array, Float, Int8, Int32
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.tracing.program import Program
 
+SMALLEST_REFINED = 2.0**-125  # A step below zero's bits is NaN.
+
 
 class Correction(NamedTuple):
     """What a forward pass gives besides, if its `Scoring` asks for it."""
@@ -53,11 +55,16 @@ def refined(
 
     It is multiplied by `factor`, but a zero stays zero whatever that holds.
     """
-    wide, spare = out.astype(jnp.float32), 24 - _bits_dropped(out.dtype)
+    wide, spare = out.astype(jnp.float32), spare_bits(out.dtype)
     bits = lax.bitcast_convert_type(wide, jnp.int32)
     bits += ((remainder.astype(jnp.int32) << 24) - (bits << spare)) >> spare
     precise = lax.bitcast_convert_type(bits, jnp.float32) * factor
-    return jnp.where(jnp.abs(wide) > 2.0**-125, precise, wide)  # A step below zero's bits is NaN.
+    return jnp.where(jnp.abs(wide) > SMALLEST_REFINED, precise, wide)
+
+
+def spare_bits(dtype: DTypeLike) -> int:
+    """Those of a float32 that lie above its remainder."""
+    return 24 - _bits_dropped(dtype)
 
 
 def _bits_dropped(dtype: DTypeLike) -> int:

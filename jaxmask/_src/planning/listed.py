@@ -13,16 +13,16 @@ from jaxmask._src.terms.terms import Listed
 
 
 def first_above(ordered: Int32[Array, "n"], values: Array) -> Array:
-    """`searchsorted` on the right, which cannot take a symbolic size."""
-    if not is_symbolic(size := ordered.shape[0]):
-        return jnp.searchsorted(ordered, values, "right")
+    """`searchsorted` on the right, but without a loop's launches, and for symbolic sizes too."""
+    size = ordered.shape[0]
+    bits = 31 if is_symbolic(size) else size.bit_length()
 
     def with_bit(count: Array, bit: int) -> Array:
         more = count + (1 << bit)
         is_below = ordered[jnp.minimum(more, size) - 1] <= values
         return jnp.where((more <= size) & is_below, more, count)
 
-    return functools.reduce(with_bit, range(30, -1, -1), jnp.zeros_like(values))
+    return functools.reduce(with_bit, range(bits - 1, -1, -1), jnp.zeros_like(values))
 
 
 class Ranges(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -18,7 +18,7 @@ from jaxmask._src.core.arrays import (
 )
 from jaxmask._src.core.limits import MOST_TOKENS
 from jaxmask._src.core.sizes import INT_MAX
-from jaxmask._src.core.symbolic import exceeds, is_symbolic, least
+from jaxmask._src.core.symbolic import at_most, exceeds, is_symbolic, least
 from jaxmask._src.planning.block_list import (
     ALL_CLAUSES,
     CLAUSE_BITS,
@@ -122,8 +122,9 @@ def _with_listed(
         edges = [(of_runs, x.ravel()) for x in (column_tile(entries), stops)]
         edges += [(row, column + after) for row, column in listed for after in (0, 1)]
         # From one edge to the next in its row lies one tile, or a stretch that no list touches.
-        joined = tuple(map(jnp.concatenate, zip(*edges, strict=True)))
-        row, first = lax.sort(joined, num_keys=2, is_stable=False)
+        row, first = _sorted(
+            *map(jnp.concatenate, zip(*edges, strict=True)), row_tiles, column_tiles
+        )
         stop = jnp.where(jnp.roll(row, -1) == row, jnp.roll(first, -1), 0).clip(first, column_tiles)
         bounders = _bounders(clauses, shape)
 
@@ -154,6 +155,14 @@ def _with_listed(
     given = grouped, entries[:, :, None], stops[:, :, None]
     entries, stops, steps, starts = map_leading(functools.partial(map_leading, of_group), *given)
     return BlockList(clauses, entries, stops, steps, shape, starts)
+
+
+def _sorted(row: Array, column: Array, rows: int, columns: int) -> Sequence[Array]:
+    """By row and then by column. One key sorts far faster than two, where it can hold both."""
+    if not at_most(rows * (columns + 1), INT_MAX):
+        return lax.sort((row, column), num_keys=2, is_stable=False)
+    key = lax.sort(row * (columns + 1) + jnp.minimum(column, columns), is_stable=False)
+    return jnp.divmod(key, columns + 1)
 
 
 def _in_chunks(function: Callable[[Any], Any], items: Any, cost: int) -> Any:

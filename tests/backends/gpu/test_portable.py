@@ -60,7 +60,7 @@ KNOWN_SPILLED_BYTES = {80: 80, 86: 32, 89: 32, 90: 128, 100: 416, 120: 80}[cards
 )
 def test_no_new_spills(dim, dtype, make_mask, options):
     assembly = cards.assemble(*training(dim, dtype, make_mask, **options))
-    assert len(assembly.spilled_bytes) == 3, assembly.log
+    assert len(assembly.spilled_bytes) == 2, assembly.log
     assert sum(assembly.spilled_bytes) <= KNOWN_SPILLED_BYTES, assembly.log
 
 

@@ -22,13 +22,13 @@ from jaxmask._src.core.arrays import Where
 # A weight is `exp2((score - shift) * to_level - level)`. The shift is a row max that is `FAR`, and
 # 0 for any other. If a tile has none that is, its shifts are left out, and stored as infinite.
 # Under dropout the level makes the weights larger by its gain, and `delta` is smaller by as much.
-LEVEL, MINUS_DELTA, SHIFT = STATS = range(3)
+MINUS_DELTA, LEVEL, SHIFT = STATS = range(3)
 
 
 class StatSources(NamedTuple):
     """What the statistics are made from, besides the output's gradient."""
 
-    out: Ref  # With its remainder, or None if `delta` has been taken from `d_lse` already.
+    out: Ref  # With its remainder.
     normaliser: tuple[Ref, Ref]  # These and the next are `(batch, heads, T)`, in whole tiles.
     d_lse: Ref | None
 
@@ -46,7 +46,7 @@ class StatSources(NamedTuple):
 
     def begin(
         self, stats: Ref, scorer: Scorer, where: Where, first_row: Array, tile: int
-    ) -> Callable[[Array | int], None]:
+    ) -> Callable[[Array], None]:
         """Writes the level and shift of 64 queries. The result takes `delta`, and writes the rest.
 
         The kernels will read them in tiles of at most `tile` queries.
@@ -55,29 +55,40 @@ class StatSources(NamedTuple):
         def load(x: Ref) -> Array:
             return fragments.load_per_row(x.at[*where, pl.ds(first_row, ROWS)])
 
-        row_max, log_sum = map(load, self.normaliser)
-        is_empty = log_sum == -jnp.inf
-        row_max, log_sum = (jnp.where(is_empty, 0, x) for x in (row_max, log_sum))
-        level, shift = jnp.maximum(row_max * scorer.to_level, LOWEST), fragments.per_row_of(jnp.inf)
-        if scorer.may_be_far:
+        def greatest() -> Array:
             whole = Tile(where, first_row, first_row & -tile, tile)
-            maxes, log_sums = (
-                load_per_column(x.at[*where, whole.columns]) for x in self.normaliser
-            )
-            sizes = whole.spread(jnp.where(log_sums == -jnp.inf, 0, jnp.abs(maxes)), 1)
-            own, greatest = jnp.abs(row_max), sizes.max(axis=1)
-            is_far, any_is = (x * scorer.to_level > FAR for x in (own, greatest))
-            level = jnp.where(is_far, 0, level)
-            shift = jnp.where(any_is, jnp.where(is_far, row_max, 0), shift)
-        log_sum = log_sum - math.log(scorer.gain) if scorer.drops else log_sum
-        stats[LEVEL], stats[SHIFT] = level + log_sum * LOG2_E, shift
-        d_lse = 0 if self.d_lse is None else jnp.where(is_empty, 0, load(self.d_lse))
+            columns = (load_per_column(x.at[*where, whole.columns]) for x in self.normaliser)
+            return whole.spread(sizes_of_maxes(*columns), 1).max(axis=1)
 
-        def finish(delta: Array | int) -> None:
+        row_max, log_sum = map(load, self.normaliser)
+        level, shift = levels(row_max, log_sum, greatest, scorer)
+        stats[LEVEL], stats[SHIFT] = level, plgpu.layout_cast(shift, fragments.PER_ROW)
+        d_lse = 0 if self.d_lse is None else jnp.where(log_sum == -jnp.inf, 0, load(self.d_lse))
+
+        def finish(delta: Array) -> None:
             minus_delta = d_lse - delta
             stats[MINUS_DELTA] = minus_delta * (1 / scorer.gain) if scorer.drops else minus_delta
 
         return finish
+
+
+def sizes_of_maxes(row_max: Array, log_sum: Array) -> Array:
+    return jnp.where(log_sum == -jnp.inf, 0, jnp.abs(row_max))
+
+
+def levels(
+    row_max: Array, log_sum: Array, greatest: Callable[[], Array], scorer: Scorer
+) -> tuple[Array, Array]:
+    """`LEVEL` and `SHIFT`, given the greatest of the `sizes_of_maxes` in each query's tile."""
+    is_empty = log_sum == -jnp.inf
+    row_max, log_sum = (jnp.where(is_empty, 0, x) for x in (row_max, log_sum))
+    level, shift = jnp.maximum(row_max * scorer.to_level, LOWEST), jnp.full_like(row_max, jnp.inf)
+    if scorer.may_be_far:
+        is_far, any_is = (x * scorer.to_level > FAR for x in (jnp.abs(row_max), greatest()))
+        level = jnp.where(is_far, 0, level)
+        shift = jnp.where(any_is, jnp.where(is_far, row_max, 0), shift)
+    log_sum = log_sum - math.log(scorer.gain) if scorer.drops else log_sum
+    return level + log_sum * LOG2_E, shift
 
 
 def delta(d_out: Ref, out: Ref, remainder: Ref) -> Float[Array, "rows"]:

@@ -39,6 +39,12 @@ def split_of(steps: Array, split: Array, splits: Array) -> tuple[Array, Array]:
     return first, jnp.minimum(each, steps - first)
 
 
+def even_splits(order: TileScheduler, block_list: BlockList, inputs: BackwardInputs) -> int:
+    """Where one tile has all keys, the lists are alike, and all are cut into so many parts."""
+    steps = inputs.q.shape[2] // order.heads * inputs.q.shape[1] // block_list.shape.columns
+    return max(1, min(4 * multiprocessors() // order.size, 4 * steps // _LEAST_STEPS))
+
+
 class SplitSchedule(NamedTuple):
     order: TileScheduler
     # For each block: its item or -1, which split of how many it takes, and its place in `totals`.

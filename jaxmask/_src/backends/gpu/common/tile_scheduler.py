@@ -13,6 +13,7 @@ from jaxmask.tiling import Traversal
 # More heads at a time leave fewer long items for the end, and fewer blocks adding to the same dQ.
 # Fewer keep what they share in L2.
 _KV_HEADS_TOGETHER = 8
+_CHOSEN = 1
 
 
 class Item(NamedTuple):
@@ -39,12 +40,17 @@ class TileScheduler(NamedTuple):
     kv_heads: int
     tiles: int
     last_tile_first: bool  # The end that has the most work under a causal mask should start.
+    most_together: int
 
     @classmethod
     def of(cls, q: Array, k: Array, block_list: BlockList, together: int = 1) -> "TileScheduler":
         """An item is a tile of keys, or of the queries of so many heads `together`."""
         heads = k.shape[2] if block_list.shape.by_key else q.shape[2] // together
-        return cls(len(q), heads, k.shape[2], block_list.row_tiles, not block_list.shape.by_key)
+        # Chosen blocks lie anywhere, so all of a head's tokens compete for L2.
+        most = _KV_HEADS_TOGETHER if block_list.first_runs is None else _CHOSEN
+        return cls(
+            len(q), heads, k.shape[2], block_list.row_tiles, not block_list.shape.by_key, most
+        )
 
     @property
     def size(self) -> int:
@@ -55,7 +61,7 @@ class TileScheduler(NamedTuple):
         return min(self.size, multiprocessors())
 
     def item(self, index: Array) -> Item:
-        kv_together = max(n for n in range(1, _KV_HEADS_TOGETHER + 1) if self.kv_heads % n == 0)
+        kv_together = max(n for n in range(1, self.most_together + 1) if self.kv_heads % n == 0)
         sets = self.kv_heads // kv_together
         together = self.heads // sets
         steps = Traversal((self.batch, sets, self.tiles, together))

@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -20,12 +21,12 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of
-from jaxmask._src.backends.gpu.common.launch import launch
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like
+from jaxmask._src.backends.gpu.common.launch import launch, place_in
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
-from jaxmask._src.backends.gpu.common.splits import Split, SplitSchedule
+from jaxmask._src.backends.gpu.common.splits import Split, SplitSchedule, even_splits
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
@@ -38,8 +39,8 @@ from jaxmask._src.backends.gpu.sm80.key_stream import bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Prefetch
 from jaxmask._src.backends.gpu.sm80.query_stream import QueryStream, Visit
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
+from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.planning.block_list import BlockList, column_tile
-from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 _DK, _DV = range(2)
@@ -56,50 +57,64 @@ class _Refs(NamedTuple):
     scoring: Scoring
     d_scores: Ref  # This and the next are for swapping.
     mailboxes: Ref
-    gradients: tuple[Ref, Ref]
+    gradients: list[Ref]  # dK and dV, each with a part for every even split.
+    dq: DqAccumulator | DqWriter | None
 
 
 def backward_dkv(
+    call: Inputs,
     inputs: BackwardInputs,
-    visibility: Visibility,
+    stream: QueryStream,
     tiling: Tiling,
-    scoring: Scoring,
     operands: OperandGradients,
     dq: DqAccumulator | DqWriter | None,
-    reproducible: bool,
-) -> tuple[Array, ...]:
-    (_, k, v, _, _), block_list = inputs, visibility.block_list(tiling.shape(by_key=True))
-    order = TileScheduler.of(inputs.q, k, block_list)
-    splits = None if reproducible or not dq else SplitSchedule.of(order, block_list, inputs)
+) -> tuple[Array, Array, DqAccumulator | DqWriter | None]:
+    _, k, v, visibility, scoring = call
+    block_list = visibility.block_list(tiling.shape(by_key=True))
+    order, is_direct = TileScheduler.of(inputs.q, k, block_list), isinstance(dq, DqWriter)
+    splits = SplitSchedule.of(order, block_list, inputs) if isinstance(dq, DqAccumulator) else None
+    parts = even_splits(order, block_list, inputs) if is_direct else 1
+    dtype = k.dtype if parts == 1 else jnp.float32
     refs = _Refs(
         own=(k, v),
         buffers=[buffer(tiling.rows, tiling.width(x), dtype=x.dtype) for x in (k, v)],
         real_keys=real_flags(visibility.by_key, k.shape[2], tiling.rows),
-        stream=QueryStream.of(tiling, inputs, visibility),
+        stream=stream,
         block_list=block_list,
         jobs=splits and splits.jobs,
         scoring=laid_out(scoring, block_list.shape),
         d_scores=buffer(tiling.rows, tiling.columns, dtype=k.dtype),
         mailboxes=stores.mailboxes(tiling.bands, tiling.columns) if tiling.has_roles else None,
-        gradients=(output_like(k), output_like(v)),
+        gradients=[jax.ShapeDtypeStruct((parts, *x.shape), dtype) for x in (k, v)],
+        dq=dq,
     )
 
     def body(refs: _Refs) -> None:
-        block = lax.axis_index("block")
-        index, split = splits.job(refs.jobs, block) if splits else (block, None)
+        index, split = lax.axis_index("block"), None
+        if splits:
+            index, split = splits.job(refs.jobs, index)
+        elif parts > 1:
+            index, number = place_in((order.size, parts))
+            split = Split(number, jnp.int32(parts), ())
 
         @pl.when(not splits or index >= 0)
         def _() -> None:
             item = order.item(index)
             scorer = Scorer(refs.scoring, item.sequence)
-            _Kernel(refs, tiling, item, scorer, operands, dq).run(split)
+            _Kernel(refs, tiling, item, scorer, operands).run(split)
+            if isinstance(refs.dq, DqWriter):
+                group = inputs.q.shape[2] // k.shape[2]
+                zero = functools.partial(refs.dq.zero_skipped, refs.block_list, item, group)
+                pl.when((lax.axis_index("warpgroup") == 0) & (not split or split.number == 0))(zero)
 
-    blocks = splits.jobs.shape[1] if splits else order.size
+    blocks = splits.jobs.shape[1] if splits else order.size * parts
     exact = needs_exact_math(scoring, k.dtype)
     done = launch(
         body, refs, "jaxmask_mma_backward_dkv", blocks, tiling.warpgroups, exact_math=exact
     )
-    return splits.fill_in(*done.gradients) if splits else done.gradients
+    dk, dv = (x[0] if parts == 1 else x.sum(0).astype(k.dtype) for x in done.gradients)
+    dk, dv = splits.fill_in(dk, dv) if splits else (dk, dv)
+    return dk, dv, done.dq
 
 
 class _Kernel(NamedTuple):
@@ -108,7 +123,6 @@ class _Kernel(NamedTuple):
     item: Item  # Its head is a key head.
     scorer: Scorer
     operands: OperandGradients
-    dq: DqAccumulator | DqWriter | None
 
     def run(self, split: Split | None) -> None:
         if not self.tiling.has_roles:
@@ -130,7 +144,7 @@ class _Kernel(NamedTuple):
         """Takes all steps, and writes the `wanted` gradients."""
         refs, kv_heads = self.refs, self.refs.own[0].shape[2]
         own = own_tiles(self.item, refs.real_keys, refs.own, refs.buffers)
-        bands, has_sums = self.tiling.bands, isinstance(self.dq, DqAccumulator)
+        bands, has_sums = self.tiling.bands, isinstance(self.refs.dq, DqAccumulator)
         zeros = {n: [matrix_of(0, self.tiling.width(refs.own[n]))] * bands for n in wanted}
 
         def along(pipeline: Pipeline[Visit], totals: _Totals) -> _Totals:
@@ -151,15 +165,15 @@ class _Kernel(NamedTuple):
         rounded = [x.astype(q.dtype) for x in weights]
         dv = mma.accumulate(totals[_DV], rounded, d_out)  # Now, so that they free their registers.
         d_scores = self._d_scores(gradients, slopes, self._centred(gradients, d_out))
-        if isinstance(self.dq, DqAccumulator) and self.tiling.stages > 1:
+        if isinstance(self.refs.dq, DqAccumulator) and self.tiling.stages > 1:
             threads.meet()  # The last step's have been read.
-        if self.dq is not None:
+        if self.refs.dq is not None:
             self._swap(d_scores)
         dk = mma.accumulate(totals[_DK], d_scores, q)
-        if isinstance(self.dq, DqWriter):
+        if isinstance(self.refs.dq, DqWriter):
             threads.meet()
             swapped, keys = contents(self.refs.d_scores), contents(self.refs.buffers[0])
-            self.dq.write(gradients[0].tile, swapped, keys, stats, self.scorer.scale)
+            self.refs.dq.write(gradients[0].tile, swapped, keys, stats, self.scorer.scale)
         return {_DK: dk, _DV: dv}
 
     def _step_for_dv(
@@ -185,7 +199,7 @@ class _Kernel(NamedTuple):
             threads.meet()  # The slope has been posted.
             slopes.append([stores.collect(x) for x in self._mailboxes()])
         d_scores = self._d_scores(gradients, list(zip(*slopes, strict=True)), centred)
-        if self.dq is not None:
+        if self.refs.dq is not None:
             self._swap(d_scores)
         return {_DK: mma.accumulate(totals[_DK], d_scores, q)}
 
@@ -234,9 +248,15 @@ class _Kernel(NamedTuple):
         bands = zip(gradients, slopes, centred, strict=True)
         unrounded = [gradient.of_products([*own], x, minus_delta) for gradient, own, x in bands]
         d_scores = [x.astype(self.refs.d_scores.dtype) for x in unrounded]
-        if isinstance(self.dq, DqAccumulator) and self._drifts and not self.scorer.has_known_sums:
+        if (
+            isinstance(self.refs.dq, DqAccumulator)
+            and self._drifts
+            and not self.scorer.has_known_sums
+        ):
             drifts = map(functools.partial(drift, self.scorer), unrounded, d_scores)
-            stores.add_column_sums(functools.reduce(operator.add, drifts), self.dq.sums_of(tile))
+            stores.add_column_sums(
+                functools.reduce(operator.add, drifts), self.refs.dq.sums_of(tile)
+            )
         return d_scores
 
     def _swap(self, d_scores: mma.Bands) -> None:
@@ -245,23 +265,23 @@ class _Kernel(NamedTuple):
             stores.to_shared(band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, ROWS)])
 
     def _add_drift(self, visit: Visit) -> None:
-        assert isinstance(self.dq, DqAccumulator)
+        assert isinstance(self.refs.dq, DqAccumulator)
         if self._drifts and self.scorer.has_known_sums:
-            row_sums = self.dq.sums_of(self._tiles(visit)[0])
+            row_sums = self.refs.dq.sums_of(self._tiles(visit)[0])
             mma.add_column_sums(contents(self.refs.d_scores), row_sums)
 
     def _add_dq(self, visit: Visit) -> None:
-        assert isinstance(self.dq, DqAccumulator)
+        assert isinstance(self.refs.dq, DqAccumulator)
         keys, d_scores = contents(self.refs.buffers[0]), contents(self.refs.d_scores)
-        blocks = self.dq.blocks_of(self._tiles(visit)[0])
+        blocks = self.refs.dq.blocks_of(self._tiles(visit)[0])
         mma.add_to_global(keys, d_scores, blocks, self.tiling.warpgroups_for_dq)
 
     def _write(self, totals: _Totals, split: Split | None) -> None:
         (mine, tiles), (sequence, head, _) = bands_of(self.item, self.tiling), self.item
 
-        def store() -> None:
+        def store(part: Array | int = 0) -> None:
             for n, bands in totals.items():
-                own = self.refs.gradients[n].at[sequence, :, head]
+                own = self.refs.gradients[n].at[part, sequence, :, head]
                 for total, tile in zip(bands, tiles, strict=True):
                     stores.to_global(total, own, tile.first_row)
 
@@ -271,4 +291,7 @@ class _Kernel(NamedTuple):
                     rows = pl.ds(mine.start + band * ROWS, ROWS)
                     plgpu.atomic_add(destinations[n].at[rows], total[:, : destinations[n].shape[1]])
 
-        store() if split is None else lax.cond(split.out_of == 1, store, lambda: add(split.totals))
+        if split is None or not split.totals:
+            store(split.number if split else 0)
+        else:
+            lax.cond(split.out_of == 1, store, lambda: add(split.totals))

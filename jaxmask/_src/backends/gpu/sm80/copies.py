@@ -67,9 +67,10 @@ class Copy(NamedTuple):
     scales: Ref | None = None  # `(tokens, 1)`, if the source has 8 bits.
     pages: Pages | None = None  # Then the source's rows are the slots of a pool.
     page_size: int = 0
+    chunk: int = CHUNK
 
     def start(self, warpgroups: int) -> None:
-        share, (slots, dim) = self._share(warpgroups), self.source.shape
+        share, (slots, dim) = self.share(warpgroups), self.source.shape
         length = self.pages.table.shape[0] * self.page_size if self.pages else slots
         width, growth = dim * self.source.dtype.itemsize, self._growth
 
@@ -89,7 +90,7 @@ class Copy(NamedTuple):
                             across + share.acrosses.step > width
                         )
                         to = target, down * pitch(tile) + across * growth
-                        _start(to, (of[0], of[1] + across), CHUNK, is_absent + is_beyond)
+                        _start(to, (of[0], of[1] + across), self.chunk, is_absent + is_beyond)
                     if scales:
                         to = address(tile, row + down, byte * 0), eight_bits.place_of_scale(tile)
                         of = (slot or Slot(token)).address(scales, byte * 0), 0
@@ -102,7 +103,7 @@ class Copy(NamedTuple):
 
     def settle(self, warpgroups: int) -> None:
         """Widens, and makes the terms. It needs only the warp's own copies to have landed."""
-        share, is_narrow = self._share(warpgroups), self.scales is not None
+        share, is_narrow = self.share(warpgroups), self.scales is not None
         is_float = jnp.issubdtype(self.source.dtype, jnp.floating)
 
         def settle(_: Any, tile: Memory) -> None:
@@ -122,9 +123,9 @@ class Copy(NamedTuple):
     def _growth(self) -> int:
         return self.destination.dtype.itemsize // self.source.dtype.itemsize
 
-    def _share(self, warpgroups: int) -> "_Share":
+    def share(self, warpgroups: int) -> "_Share":
         rows, dim = self.destination.shape
-        return _Share.of(rows, dim * self.source.dtype.itemsize // CHUNK, warpgroups)
+        return _Share.of(rows, dim * self.source.dtype.itemsize, self.chunk, warpgroups)
 
 
 def _is_ref(x: Any) -> bool:
@@ -154,17 +155,17 @@ class _Share(NamedTuple):
     acrosses: range
 
     @classmethod
-    def of(cls, rows: int, chunks: int, warpgroups: int) -> "_Share":
+    def of(cls, rows: int, width: int, chunk: int, warpgroups: int) -> "_Share":
         count = 128 * warpgroups
-        in_row = math.gcd(chunks, pl.next_power_of_2(max(8, count // rows)))
-        downs, acrosses = range(0, rows, count // in_row), range(0, chunks * CHUNK, in_row * CHUNK)
-        return cls(rows, in_row, downs, acrosses)
+        in_row = math.gcd(width // chunk, pl.next_power_of_2(max(8, count // rows)))
+        return cls(rows, in_row, range(0, rows, count // in_row), range(0, width, in_row * chunk))
 
     @contextlib.contextmanager
     def place(self) -> Iterator[tuple[Number, Number]]:
         """A thread's first row and byte. In a small tile some threads have none, and stay out."""
         thread, is_small = thread_in_block(), self.downs.step > self.rows
-        row, byte = thread >> self.in_row.bit_length() - 1, (thread & self.in_row - 1) * CHUNK
+        row = thread >> self.in_row.bit_length() - 1
+        byte = (thread & self.in_row - 1) * (self.acrosses.step // self.in_row)
         with mgpu.when(value(row < self.rows)) if is_small else contextlib.nullcontext():
             yield row, byte
 

@@ -4,13 +4,10 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_splits, own_steps
-from jaxmask._src.backends.gpu.common.fragments import MATRIX, ROWS, Ref
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
 from jaxmask._src.backends.gpu.common.head_packing import PackedCall
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
@@ -18,9 +15,8 @@ from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import stores
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
-from jaxmask._src.backends.gpu.sm80.forward import Attention, Band
+from jaxmask._src.backends.gpu.sm80.forward import Attention
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream
-from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Attended, Inputs
 from jaxmask._src.core.arrays import tile_count
@@ -63,16 +59,7 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         own = Copy(refs.q.at[item.where], first_row, contents(refs.queries))
         tile = Tile(item.where, first_row, jnp.int32(0), tiling.columns, False, call.packing.group)
         attention = Attention(own.destination, [tile], block_list, Scorer(refs.scoring, sequence))
-        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, 8), 0, layout=MATRIX).max(axis=1)
-        has_rows = intrinsics.any_in_warp(first_row + row < call.packing.rows)
-
-        def step(walk: Walk, bands: list[Band], prefetch: Prefetch, *tiles: Ref) -> list[Band]:
-            """A warp without rows only copies."""
-            prefetch()
-            return lax.cond(
-                has_rows, lambda: attention.step(walk, bands, lambda: None, *tiles), lambda: bands
-            )
-
+        step = attention.for_rows(call.packing.rows)
         pipeline = refs.stream.pipeline(block_list, real, item, kv_heads, [own], steps)
         ((softmax, sums),) = pipeline.run(step, attention.start(v, tiling))
         finished = softmax.finish(sums, attention.scorer)

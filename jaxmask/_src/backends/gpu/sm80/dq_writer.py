@@ -3,7 +3,8 @@
 The anchors are then in shared memory too, so the drift comes out on the way.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,22 +14,45 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common.fragments import LANES, WARPS, Ref
+from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, WARPS, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, scalar, thread_in_block
-from jaxmask._src.backends.gpu.common.query_stats import STATS
 from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
+from jaxmask._src.backends.gpu.sm80.stats import ANCHOR, TRUE_SUM
 from jaxmask._src.backends.gpu.sm80.threads import NUMBER, Memory, Number, address, value
-from jaxmask._src.core.arrays import round_up
+from jaxmask._src.core.arrays import round_up, tile_count
+from jaxmask._src.core.pytree import pytree, static
+from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
 
-# Two more statistics, in 16 bits. An anchor is a key's index as a float, or negative for none.
-ANCHOR, TRUE_SUM = range(len(STATS), len(STATS) + 2)
 _SIDE = 16  # Of an MMA.
 
 
-class DqWriter(NamedTuple):
-    dq: Ref  # `(batch, T, heads, dim)`. It holds zeros where a block list skips queries.
-    kv_len: int
+@pytree
+class DqWriter:
+    dq: Ref  # `(batch, T, heads, dim)`.
+    kv_len: int = static()
+
+    def zero_skipped(self, block_list: BlockList, item: Item, heads: int) -> None:
+        """The tiles of queries that the block lists of an item's `heads` leave out."""
+        (_, q_len, _, dim), width = self.dq.shape, block_list.shape.columns
+        zeros, tiles = matrix_of(0, round_up(dim, 32)), jnp.int32(tile_count(q_len, width))
+
+        @pl.loop(item.head * heads, (item.head + 1) * heads)
+        def _(head: Array) -> None:
+            row, dq = ((item.sequence, head), item.tile), self.dq.at[item.sequence, :, head]
+            steps = block_list.steps(*row)
+
+            def up_to(step: Array, state: tuple[Array, Cursor]) -> tuple[Array, Cursor]:
+                done, cursor = state
+                stop = jnp.where(step < steps, column_tile(cursor.entry), tiles)
+                zero = functools.partial(stores.to_global, zeros, dq, stop=stop * width)
+                bands = (stop - done) * width + ROWS - 1 >> 6
+                pl.loop(0, bands)(lambda band: zero(done * width + band * ROWS))
+                return stop + 1, block_list.advance(*row, cursor)
+
+            turns = jnp.where(steps < tiles, steps + 1, 0)
+            lax.fori_loop(0, turns, up_to, (jnp.int32(0), block_list.start(*row)))
 
     def write(self, tile: Tile, d_scores: Ref, keys: Ref, stats: Ref, scale: Array | float) -> None:
         """For a transposed tile. Each warp takes 16 of its queries, and a share of the dims."""
@@ -50,7 +74,7 @@ class DqWriter(NamedTuple):
                     own = row + 8 * half, column + (thread & 3) * 2
                     _take_drift_out(pairs, row_sums[half], keys, stats, *own)
             rounded = (total * scale).astype(dq.type.element_type)
-            stores.write(rounded, dq, first_query + row, column, dim)
+            stores.write(rounded, dq, (first_query + row, dq.type.shape[0]), column, dim)
 
         used = pl.ds(0, round_up(self.kv_len, _SIDE))
         refs = d_scores.at[used], keys, stats, self.dq.at[sequence, :, head]
@@ -62,12 +86,13 @@ def _take_drift_out(
 ) -> None:
     """From the thread's `pairs` of one row of dQ, in place."""
     f32, word = ir.F32Type.get(), threads.word()
-    anchor, true_sum = (
-        run("ld.shared.f32 $0, [$1];", address(stats, n, row * 4), result_types=f32)
-        for n in (ANCHOR, TRUE_SUM)
-    )
-    index = scalar(run("cvt.rzi.s32.f32 $0, $1;", anchor, result_types=word))
-    drift = vector.broadcast(pairs[0].type, arith.subf(row_sum, true_sum))
+
+    def stat(place: int) -> Any:
+        return run("ld.shared.f32 $0, [$1];", address(stats, place, row * 4), result_types=f32)
+
+    index = scalar(run("cvt.rzi.s32.f32 $0, $1;", stat(ANCHOR), result_types=word))
+    drift = arith.subf(row_sum, stat(TRUE_SUM)) if stats.type.shape[0] > TRUE_SUM else row_sum
+    drift = vector.broadcast(pairs[0].type, drift)
     own, two = address(keys, index, column * 2), ir.VectorType.get((2,), keys.type.element_type)
     for n, pair in enumerate(pairs):
         load = f"@$2 ld.shared.b32 n, [$1 + {2 * LANES * n}];"

@@ -1,14 +1,17 @@
 """The forward kernel: a block has a tile of queries, and takes their keys a tile at a time."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import layout
-from jaxmask._src.backends.gpu.common.fragments import Ref, matrix_of
+from jaxmask._src.backends.gpu.common import intrinsics, layout
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
@@ -59,7 +62,9 @@ def forward(inputs: Inputs, tiling: Tiling) -> Attended:
         scorer = Scorer(refs.scoring, item.sequence)
         attention = Attention(own.destination.at[mine], tiles, refs.block_list, scorer)
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, heads, [own])
-        bands = pipeline.run(attention.step, attention.start(v, tiling))
+        is_short = q.shape[1] < 8 * tiling.rows and -q.shape[1] % tiling.rows >= 16
+        step = attention.for_rows(q.shape[1]) if is_short else attention.step
+        bands = pipeline.run(step, attention.start(v, tiling))
         for tile, (softmax, sums) in zip(tiles, bands, strict=True):
             _write(refs.results, tile, softmax.finish(sums, scorer, scorer.load_sink(item.head)))
 
@@ -88,6 +93,18 @@ class Attention(NamedTuple):
         max_weight = weight_of_max(v.shape[1], v.dtype)
         softmax = OnlineSoftmax.start(self.scorer, max_weight, always_tallies=True)
         return [Band(softmax, matrix_of(0, tiling.width(v)))] * len(self.tiles)
+
+    def for_rows(self, rows: int) -> Callable[..., list[Band]]:
+        """A `step` in which a warp only copies if it has none of so many rows."""
+        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, LANES), 0, layout=MATRIX).max(axis=1)
+        has_rows = intrinsics.any_in_warp(self.tiles[0].first_row + row < rows)
+
+        def step(walk: Walk, bands: list[Band], prefetch: Prefetch, *tiles: Ref) -> list[Band]:
+            prefetch()
+            compute = functools.partial(self.step, walk, bands, lambda: None, *tiles)
+            return lax.cond(has_rows, compute, lambda: bands)
+
+        return step
 
     def step(self, walk: Walk, bands: list[Band], prefetch: Prefetch, k: Ref, v: Ref) -> list[Band]:
         first_key = column_tile(walk.entry) * k.shape[0]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,13 +10,21 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.sm80 import copies, threads
-from jaxmask._src.backends.gpu.sm80.copies import Copy
 from jaxmask._src.core.arrays import Where
 from jaxmask._src.planning.block_list import CLAUSE_BITS, BlockList, Cursor, column_tile
 
 _Place = TypeVar("_Place")
 _Carry = TypeVar("_Carry")
 Prefetch = Callable[[], None]
+
+
+class Transfer(Protocol):
+    """What a pipeline needs of a `Copy`."""
+
+    @property
+    def destination(self) -> Any: ...
+    def start(self, warpgroups: int) -> None: ...
+    def settle(self, warpgroups: int) -> None: ...
 
 
 class Walk(NamedTuple):
@@ -44,8 +52,8 @@ class Pipeline(NamedTuple, Generic[_Place]):
     steps: Array
     first: _Place  # In a block list.
     advance: Callable[[_Place], _Place]  # It must be safe past the last step.
-    streamed: Callable[[_Place, Array], Sequence[Copy]]  # A step's tiles, into a slot.
-    own: Sequence[Copy]  # The tiles that stay.
+    streamed: Callable[[_Place, Array], Sequence[Transfer]]  # A step's tiles, into a slot.
+    own: Sequence[Transfer]  # The tiles that stay.
     copiers: int | None = None  # The first so many warpgroups copy, if not all. 0 in the others.
 
     def run(
@@ -95,21 +103,23 @@ class Pipeline(NamedTuple, Generic[_Place]):
     def _fetch(self, step: Array, place: _Place) -> None:
         self._start(step < self.steps, self.streamed(place, self._slot(step)))
 
-    def _start(self, is_needed: Array, group: Sequence[Copy]) -> None:
+    def _start(self, is_needed: Array, group: Sequence[Transfer]) -> None:
         if self.copiers != 0:
-            self._for_each(Copy.start, is_needed, group)
+            self._for_each("start", is_needed, group)
             copies.commit()  # An empty group keeps the count.
 
-    def _land(self, step: Array, place: _Place, pending: int, own: Sequence[Copy] = ()) -> None:
+    def _land(self, step: Array, place: _Place, pending: int, own: Sequence[Transfer] = ()) -> None:
         """Then the step's slot is full, and the last one's is free."""
         if self.copiers != 0:
             copies.wait(pending)
             group = *own, *self.streamed(place, self._slot(step))
-            self._for_each(Copy.settle, step < self.steps, group)
+            self._for_each("settle", step < self.steps, group)
         threads.meet()
 
-    def _for_each(self, act: Callable[..., None], is_needed: Array, group: Sequence[Copy]) -> None:
+    def _for_each(
+        self, act: Literal["start", "settle"], is_needed: Array, group: Sequence[Transfer]
+    ) -> None:
         @pl.when(is_needed)
         def _() -> None:
             for copy in group:
-                act(copy, self.copiers or lax.axis_size("warpgroup"))
+                getattr(copy, act)(self.copiers or lax.axis_size("warpgroup"))

@@ -1,7 +1,7 @@
 """How a kernel that owns a tile of keys reads the queries of all heads that use them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,10 +16,13 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.key_stream import flags_of
-from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Walk
+from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Transfer, Walk
+from jaxmask._src.backends.gpu.sm80.stats import StatsWithDelta
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
+from jaxmask._src.backends.protocol import BackwardArgs, Inputs
+from jaxmask._src.core.arrays import pad_axis
+from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.planning.block_list import BlockList, column_tile, must_check
-from jaxmask._src.planning.visibility import Visibility
 
 _Carry = TypeVar("_Carry")
 
@@ -29,22 +32,48 @@ class Visit(NamedTuple):
     head: Array
 
 
+@pytree
+class Outputs:
+    """For a stream that sums `delta` itself."""
+
+    sources: tuple[Ref, Ref]  # The output and its remainder.
+    buffers: tuple[Ref, ...]
+    gain: float = static()
+    has_d_lse: bool = static()
+
+
 class QueryStream(NamedTuple):
     sources: tuple[Ref, Ref]  # The queries and dO.
     buffers: tuple[Ref, ...]
     stats: Ref
     stats_buffer: Ref
     real: Ref | None  # Zero for the queries that are padding.
+    outputs: Outputs | None
 
     @classmethod
-    def of(cls, tiling: Tiling, inputs: BackwardInputs, visibility: Visibility) -> "QueryStream":
-        sources, (stages, width) = (inputs.q, inputs.d_out), (tiling.stages, tiling.columns)
+    def of(
+        cls, tiling: Tiling, inputs: BackwardInputs, call: Inputs, saved: BackwardArgs | None
+    ) -> "QueryStream":
+        """With `saved`, it sums `delta`."""
+        (stages, width), sources = (tiling.stages, tiling.columns), (inputs.q, inputs.d_out)
+        outputs = None
+
+        def buffers(arrays: Sequence[Array]) -> tuple[Ref, ...]:
+            return tuple(buffer(stages, width, tiling.width(x), dtype=x.dtype) for x in arrays)
+
+        if saved is not None and saved.correction is not None:
+            out, remainder = (
+                pad_axis(x, 3, inputs.v.shape[3]) for x in (saved.out, saved.correction.remainder)
+            )
+            own = out, remainder
+            outputs = Outputs(own, buffers(own), call.scoring.gain, saved.d_lse is not None)
         return cls(
             sources,
-            tuple(buffer(stages, width, tiling.width(x), dtype=x.dtype) for x in sources),
+            buffers(sources),
             inputs.stats,
             buffer(stages, inputs.stats.shape[2], width, dtype=jnp.float32),
-            real_flags(visibility.by_query, inputs.q.shape[2], width),
+            real_flags(call.visibility.by_query, inputs.q.shape[2], width),
+            outputs,
         )
 
     def each_pipeline(
@@ -95,15 +124,23 @@ class QueryStream(NamedTuple):
             beside = visit._replace(head=visit.head + 1)
             return onward() if heads == 1 else lax.cond(is_last, onward, lambda: beside)
 
-        def streamed(visit: Visit, slot: Array) -> list[Copy]:
+        def streamed(visit: Visit, slot: Array) -> list[Transfer]:
             entry, where = visit.walk.entry, (item.sequence, visit.head)
             first = column_tile(entry) * width
+
+            def copy(x: Ref, to: Ref, *padding: Any) -> Copy:
+                return Copy(
+                    x.at[item.sequence, :, visit.head], first, contents(to.at[slot]), *padding
+                )
+
             padding = flags_of(self.real, where), must_check(entry)
-            operands = (
-                Copy(x.at[item.sequence, :, visit.head], first, contents(to.at[slot]), *padding)
-                for x, to in zip(self.sources, self.buffers, strict=True)
-            )
-            stats, to = self.stats.at[*where, :, pl.ds(first, width)], self.stats_buffer.at[slot]
-            return [*operands, Copy(stats, 0, contents(to), is_operand=False)]
+            q, d_out = (copy(*x, *padding) for x in zip(self.sources, self.buffers, strict=True))
+            source, to = self.stats.at[*where, :, pl.ds(first, width)], self.stats_buffer.at[slot]
+            stats = Copy(source, 0, contents(to), is_operand=False)
+            if (outputs := self.outputs) is None:
+                return [q, d_out, stats]
+            out, remainder = map(copy, outputs.sources, outputs.buffers)
+            own = d_out, out, remainder._replace(chunk=8)  # The same threads get the same dims.
+            return [q, d_out, StatsWithDelta(stats, *own, outputs.gain, outputs.has_d_lse)]
 
         return Pipeline(self.stats_buffer.shape[0], steps, first, advance, streamed, own)

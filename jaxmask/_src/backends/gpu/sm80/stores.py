@@ -74,26 +74,29 @@ def collect(mailbox: Ref) -> Float[Array, "rows columns"]:
     return inline(load, (REF,), array_type(shape, jnp.float32, MATRIX))(mailbox)
 
 
-def to_global(x: Shaped[Array, "rows columns"], matrix: Ref, first_row: Array) -> None:
-    """Writes the rows from `first_row` on, as far as `matrix` has rows and columns."""
+def to_global(
+    x: Shaped[Array, "rows columns"], matrix: Ref, first_row: Array, stop: Array | None = None
+) -> None:
+    """Writes the rows from `first_row` on, as far as `stop` and the edges of `matrix` allow."""
 
-    def store(_: Any, x: Any, matrix: Memory, first: Number) -> None:
-        write(x, matrix, first + _first_row(thread_in_block()), 0, x.shape[1])
+    def store(_: Any, x: Any, matrix: Memory, first: Number, stop: Number) -> None:
+        write(x, matrix, (first + _first_row(thread_in_block()), stop), 0, x.shape[1])
 
-    inline(store, (MATRIX, REF, threads.NUMBER))(
-        x.astype(matrix.dtype), matrix, jnp.int32(first_row)
-    )
+    stop = jnp.int32(matrix.shape[0]) if stop is None else jnp.minimum(stop, matrix.shape[0])
+    types = MATRIX, REF, threads.NUMBER, threads.NUMBER
+    inline(store, types)(x.astype(matrix.dtype), matrix, jnp.int32(first_row), stop)
 
 
-def write(x: Any, matrix: Memory, row: Number, first_column: Number | int, widest: int) -> None:
-    """`to_global` in inline code, from the thread's first `row`. No warp's part passes `widest`."""
-    size, lane, (rows, columns) = threads.itemsize(matrix), thread_in_block() & 3, matrix.type.shape
+def write(x: Any, matrix: Memory, rows: tuple[Number, Any], first_column: Any, widest: int) -> None:
+    """`to_global` in inline code, from a thread's first row to a stop. No warp passes `widest`."""
+    size, lane, columns = threads.itemsize(matrix), thread_in_block() & 3, matrix.type.shape[1]
+    row, stop = rows
     # A row's four threads swap pairs until each has a run, so that they write whole sectors.
     together = 1 if size == 4 else math.gcd(x.shape[1] // LANES, 4)
     column = (lane & together - 1) * LANES + (lane & -together) * 2 + first_column
     own, pairs = address(matrix, row, column * size), x.registers.reshape(-1, together, 2)
     for half in range(2):
-        has_row = row + 8 * half < rows
+        has_row = row + 8 * half < stop
         for n, strips in enumerate(pairs[..., half]):
             words, across = _as_words(list(strips), lane), n * together * LANES
             exists = has_row & (column + across < columns) if widest > columns else has_row

@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     columns: int
     stages: int
     has_roles: bool = False  # Whether two warpgroups have the same rows, and share out the MMAs.
+    has_all_keys: bool = False
     dim_multiple: int = 16
 
     @property
@@ -141,9 +142,10 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
     elif heads.size > 128:
         options = each(2, 2, 64, roles=True) * heads.is_light + each(2, 1, 32)
         options += each(2, 1, 64, 32, 16, roles=True)
-    elif heads.is_light and heads.itemsize == 2:
+    elif heads.itemsize == 2 and not heads.has_small_blocks:
         # Without roles two blocks fit, and hide each other's starts. Long rows have few starts.
-        options = [Tiling(2, 2, 128, 2, True)] * (heads.reach >= LONG) + each(1, 2, 32)
+        is_long = heads.is_light and heads.reach >= LONG
+        options = [Tiling(2, 2, 128, 2, True)] * is_long + each(1, 2, 32)
     else:
         options = each(1, 1, 64, 32)
 
@@ -153,7 +155,12 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
         own = heads.room(x.rows, heads.dim, heads.value_dim)
         return own + heads.streamed_room(x) + swapped + stats
 
-    found = _first(_for_all_keys(heads), needs, room) or _first(heads.suiting(options), needs, room)
+    def needs_with_outputs(x: Tiling) -> int:
+        return needs(x) + 2 * heads.room(x.stages * x.columns, heads.value_dim)
+
+    found = _first(_for_all_keys(heads), needs_with_outputs, room)
+    found = found and found._replace(has_all_keys=True)
+    found = found or _first(heads.suiting(options), needs, room)
     return found and found._replace(dim_multiple=_BACKWARD_MULTIPLE)
 
 
@@ -161,9 +168,10 @@ def _for_all_keys(heads: Heads) -> list[Tiling]:
     """A block that has all keys finishes dQ by itself, which saves three passes over memory."""
     if heads.keys > SHORT or heads.size > 256:
         return []
-    columns = 64 if heads.size <= 128 else 32
-    paired = [Tiling(n, 2, 32, 2) for n in (1, 2) if heads.size <= (128 if heads.is_light else 64)]
-    options = [Tiling(1, 1, columns, 2), *paired[:1], Tiling(2, 1, columns, 2), *paired[1:]]
+    columns = 64 if heads.size <= 64 and heads.is_light else 32
+    can_pair = heads.itemsize == 2 and heads.size <= (128 if heads.is_light else 64)
+    paired = [Tiling(n, 2, columns, 2) for n in (1, 2) if can_pair]
+    options = [Tiling(1, 1, columns, 2), *paired[:1], Tiling(2, 1, 32, 2), *paired[1:]]
     return [x for x in options if x.rows >= heads.keys][:1]
 
 

@@ -42,7 +42,8 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
         dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands, dq_dtype)
         d_operands = operands.collect()
 
-    shape = tiles.BANDED_TILE if strategy is Strategy.BANDED else tiles.backward_tile(dim)
+    has_bias = scoring.score_mod is not None and scoring.score_mod.has_bias
+    shape = tiles.BANDED_TILE if strategy is Strategy.BANDED else tiles.backward_tile(dim, has_bias)
     operands = OperandGradients.of(by_key, sizes, shape, reproducible)
     inputs = (cleared if strategy is Strategy.WIDE else inputs)._replace(stats=stats)
     if strategy is Strategy.WIDE:

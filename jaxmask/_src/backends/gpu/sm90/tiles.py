@@ -41,7 +41,12 @@ def why_slower(request: Request) -> str | None:
         return "Hopper's kernels would copy a cache of pages or of 8 bits"
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
         return "Hopper's tiles are larger than the mask's blocks"
-    if not is_decoding and (dim <= 32 or (dim <= 64 and request.kv_len <= 256)):
+    # The most keys up to which the portable kernels win. Padded queries cost Hopper ten copies.
+    is_padded = request.q_len % 8 != 0 or any(
+        n < 64 or n % 32 for n in (request.dim, request.value_dim)
+    )
+    most_keys = 2048 if dim <= 32 else 512 if is_padded else 128 if dim <= 64 else 0
+    if not is_decoding and request.kv_len <= most_keys:
         return "Hopper's tiles are larger than the heads or the sequence"
     return None
 
@@ -66,11 +71,11 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     return _side_by_side(consumers, keys, kind)
 
 
-def backward_tile(dim: int) -> TileShape:
+def backward_tile(dim: int, has_bias: bool = False) -> TileShape:
     if dim > 128:  # dK and dV of 64 keys need the registers of both consumers.
         return TileShape(64, 64, by_key=True)
-    # dK and dV, the scores and their gradient take 192 registers either way.
-    return TileShape(128, 64 if dim > 64 else 128, by_key=True)
+    # dK and dV, the scores and their gradient take 192 registers either way. A bias needs more.
+    return TileShape(128, 64 if dim > 64 or has_bias else 128, by_key=True)
 
 
 def scores_tile(dim: int) -> TileShape:
