@@ -13,7 +13,6 @@ from jaxmask.tiling import Traversal
 # More heads at a time leave fewer long items for the end, and fewer blocks adding to the same dQ.
 # Fewer keep what they share in L2.
 _KV_HEADS_TOGETHER = 8
-_CHOSEN = 1
 
 
 class Item(NamedTuple):
@@ -47,7 +46,7 @@ class TileScheduler(NamedTuple):
         """An item is a tile of keys, or of the queries of so many heads `together`."""
         heads = k.shape[2] if block_list.shape.by_key else q.shape[2] // together
         # Chosen blocks lie anywhere, so all of a head's tokens compete for L2.
-        most = _KV_HEADS_TOGETHER if block_list.first_runs is None else _CHOSEN
+        most = _KV_HEADS_TOGETHER if block_list.first_runs is None else 1
         return cls(
             len(q), heads, k.shape[2], block_list.row_tiles, not block_list.shape.by_key, most
         )

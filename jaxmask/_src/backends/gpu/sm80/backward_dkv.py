@@ -100,12 +100,11 @@ def backward_dkv(
         @pl.when(not splits or index >= 0)
         def _() -> None:
             item = order.item(index)
-            scorer = Scorer(refs.scoring, item.sequence)
-            _Kernel(refs, tiling, item, scorer, operands).run(split)
             if isinstance(refs.dq, DqWriter):
                 group = inputs.q.shape[2] // k.shape[2]
                 zero = functools.partial(refs.dq.zero_skipped, refs.block_list, item, group)
                 pl.when((lax.axis_index("warpgroup") == 0) & (not split or split.number == 0))(zero)
+            _Kernel(refs, tiling, item, Scorer(refs.scoring, item.sequence), operands).run(split)
 
     blocks = splits.jobs.shape[1] if splits else order.size * parts
     exact = needs_exact_math(scoring, k.dtype)

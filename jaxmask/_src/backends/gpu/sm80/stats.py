@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.extend.mlir import ir
@@ -48,7 +49,8 @@ def make_stats(
     sizes = query_stats.sizes_of_maxes(row_max, log_sum)
     level, shift = query_stats.levels(row_max, log_sum, lambda: greatest(sizes), scorer)
     if not on_chip:
-        minus_delta, more = by_head(-_as_multiplied(saved).delta()), []
+        # Fused into the stack, the sum would be a loop in each thread, and twenty times as slow.
+        minus_delta, more = by_head(-lax.optimization_barrier(_as_multiplied(saved).delta())), []
     else:
         assert saved.correction is not None
         d_lse = 0 if saved.d_lse is None else by_head(saved.d_lse)

@@ -109,7 +109,8 @@ def forward(heads: Heads, room: int) -> Tiling | None:
     # Small blocks hide each other's waits, if three or more fit.
     warpgroups = (1, 2) if heads.size <= 128 else (2, 1)
     single = [Tiling(n, 1, columns, 2) for n in warpgroups for columns in (64, 32, 16)]
-    if not heads.is_light and heads.value_dim > 128:
+    is_ragged = heads.keys <= SHORT and -heads.keys % 64 >= 32  # Half a tile would be empty.
+    if is_ragged or (not heads.is_light and heads.value_dim > 128):
         single = [x for x in single if x.columns < 64]
 
     def needs(x: Tiling) -> int:

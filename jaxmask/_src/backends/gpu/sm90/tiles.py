@@ -42,9 +42,8 @@ def why_slower(request: Request) -> str | None:
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
         return "Hopper's tiles are larger than the mask's blocks"
     # The most keys up to which the portable kernels win. Padded queries cost Hopper ten copies.
-    is_padded = request.q_len % 8 != 0 or any(
-        n < 64 or n % 32 for n in (request.dim, request.value_dim)
-    )
+    is_ragged = request.q_len % 8 != 0 or request.q_len < 128
+    is_padded = is_ragged or any(n < 64 or n % 32 for n in (request.dim, request.value_dim))
     most_keys = 2048 if dim <= 32 else 512 if is_padded else 128 if dim <= 64 else 0
     if not is_decoding and request.kv_len <= most_keys:
         return "Hopper's tiles are larger than the heads or the sequence"
