@@ -10,7 +10,7 @@ EPSILON = np.finfo(np.float32).eps
 INPUTS = {
     "normal": (lambda x: x, 10, 100),
     "large_scores": (lambda x: x._replace(q=8 * x.q), 50, 300),
-    "offsets": (lambda x: data.with_offsets(x, 4, 4, 4), 500, 2000),
+    "offsets": (lambda x: data.with_offsets(x, 4, 4, 4), 500, 1000),
 }
 
 

@@ -158,9 +158,7 @@ class Backend:
             _assert_close(name, result, right, bound)
             return
         is_zero = np.abs(right).max(initial=0) <= 1e-9
-        # A lone key's dK is a sum over the queries that cancels. dV shows how large its terms are.
-        size = np.abs(exact.dv).max(initial=1) if is_zero and name == "dk" else 1
-        _assert_close(name, result, right, 2 * bound * size)
+        _assert_close(name, result, right, 2 * bound)
         if not is_zero:
             error = float(np.linalg.norm(result - right) / np.linalg.norm(right))
             self.record_property(f"float32_error[{self.name}]", error)

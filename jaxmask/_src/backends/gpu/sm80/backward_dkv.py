@@ -237,7 +237,8 @@ class _Kernel(NamedTuple):
 
     def _centred(self, gradients: list[TileGradient], d_out: Ref) -> mma.Bands:
         """The weights' gradient, less `delta`."""
-        return mma.dots(self._own()[1], d_out, [gradients[0].stat(MINUS_DELTA)] * len(gradients))
+        start = [gradients[0].stat(MINUS_DELTA)] * len(gradients)
+        return mma.dots(self._own()[1], d_out, start, is_whole=True)
 
     def _d_scores(
         self, gradients: list[TileGradient], slopes: Sequence[Sequence[Array]], centred: mma.Bands

@@ -83,7 +83,7 @@ def backward_dq(
             (products,) = mma.dots(queries, k)
             prefetch()
             _, slopes = gradient.weigh(products, mask, level, is_shifted)
-            centred = mma.dots(d_outs, v)[0] + minus_delta
+            centred = mma.dots(d_outs, v, is_whole=True)[0] + minus_delta
             d_scores = gradient.of_products(slopes, centred, lambda: minus_delta)
             (dq, row_sums), rounded = totals, d_scores.astype(k.dtype)
             if k.dtype != jnp.float32:

@@ -1,7 +1,8 @@
 """mma.sync, and ldmatrix, which reads its operands from shared memory.
 
 A warp holds 16 rows of each of its warpgroup's *bands* of 64. With two bands, all that it reads of
-the right operand serves twice. Float32 takes three MMAs: the trailing terms' product is left out.
+the right operand serves twice. Float32 takes three MMAs: the trailing terms' product is left out,
+except in dP. `delta` has that product, and where a query sees one key the two must cancel.
 """
 
 import itertools
@@ -39,10 +40,12 @@ _FRESH_COLUMNS = 32
 _MOST_SUMS = 64 * 32  # That a warp holds beside dK or dV.
 
 
-def dots(left: Ref, right: Ref, start: Bands | None = None) -> list[Float[Array, "rows columns"]]:
-    """`start + left @ right.T`."""
+def dots(
+    left: Ref, right: Ref, start: Bands | None = None, *, is_whole: bool = False
+) -> list[Float[Array, "rows columns"]]:
+    """`start + left @ right.T`. If it `is_whole`, float32 takes all four products of its terms."""
     zeros = [fragments.matrix_of(0, right.shape[0])] * (left.shape[0] // ROWS)
-    return _add_product(start or zeros, left, right, right_is_transposed=False)
+    return _add_product(start or zeros, left, right, right_is_transposed=False, is_whole=is_whole)
 
 
 def accumulate(totals: Bands, left: Bands | Ref, right: Ref) -> list[Float[Array, "rows dim"]]:
@@ -59,7 +62,12 @@ def accumulate(totals: Bands, left: Bands | Ref, right: Ref) -> list[Float[Array
 
 
 def _add_product(
-    totals: Bands, left: Bands | Ref, right: Ref, *, right_is_transposed: bool
+    totals: Bands,
+    left: Bands | Ref,
+    right: Ref,
+    *,
+    right_is_transposed: bool,
+    is_whole: bool = False,
 ) -> list[Array]:
     is_shared, columns = not isinstance(left, Sequence), totals[0].shape[1]
     lefts = [left] if is_shared else left
@@ -70,7 +78,7 @@ def _add_product(
         a = _shared(lefts[0], first_row, ROWS, is_left=True) if is_shared else _held(lefts)
         b = _shared(right, 0, _SIDE, columns, is_transposed=right_is_transposed)
         depth = right.type.shape[0 if right_is_transposed else 1]
-        return _added(starts, a, b, depth, right.type.element_type)
+        return _added(starts, a, b, depth, right.type.element_type, is_whole)
 
     types = REF, *[MATRIX] * len(totals), *[REF if is_shared else MATRIX] * len(lefts)
     results = [array_type((ROWS, columns), jnp.float32, MATRIX)] * len(totals)
@@ -88,10 +96,10 @@ def add_row_sums(totals: Float[Array, "rows lanes"], x: Float[Array, "rows colum
     return inline(add, (MATRIX, MATRIX), array_type(totals.shape, jnp.float32, MATRIX))(totals, x)
 
 
-def _added(totals: Sequence[Any], left: _Operand, right: _Operand, depth: int, dtype: Any) -> Any:
+def _added(totals: Sequence[Any], *arguments: Any) -> Any:
     """`_multiply`, for sums in bands."""
     sums = np.array([[*map(threads.elements, x.registers.flat)] for x in totals], object)
-    _multiply(sums.reshape(len(totals), -1, 4), left, right, depth, dtype)
+    _multiply(sums.reshape(len(totals), -1, 4), *arguments)
     return [filled(ir.F32Type.get(), totals[0].shape, MATRIX, x.tolist()) for x in sums]
 
 
@@ -168,14 +176,17 @@ def add_column_sums(tile: Ref, totals: Ref) -> None:
     inline(add, (REF, REF))(tile, totals)
 
 
-def _multiply(sums: _Sums, left: _Operand, right: _Operand, depth: int, dtype: Any) -> None:
+def _multiply(
+    sums: _Sums, left: _Operand, right: _Operand, depth: int, dtype: Any, is_whole: bool = False
+) -> None:
     """Adds to `sums` in place."""
     kind = "f16" if isinstance(dtype, ir.F16Type) else "bf16"
     ptx = (
         f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    orders = [(1, 0), (0, 1), (0, 0)] if isinstance(dtype, ir.F32Type) else [(0, 0)]
+    orders = [(1, 1)] * is_whole + [(1, 0), (0, 1)] if isinstance(dtype, ir.F32Type) else []
+    orders += [(0, 0)]
     for k in range(0, depth, _SIDE):
         lefts = [left(m, k) for m in range(len(sums))]
         for first in range(0, sums.shape[1], 2):
