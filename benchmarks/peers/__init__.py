@@ -29,15 +29,16 @@ def _in_torch(module: str, case: Case) -> Entry:
 flex = functools.partial(_in_torch, "flex_attention")
 
 
-def _on_nvidia(entrant: Entrant) -> Entrant:
-    return functools.partial(_enter_on_nvidia, entrant)  # Unlike a closure, it can be pickled.
+def _on_nvidia(entrant: Entrant, *, takes_any_mask: bool = False) -> Entrant:
+    """Unlike a closure, the result can be pickled."""
+    return functools.partial(_enter_on_nvidia, entrant, takes_any_mask)
 
 
-def _enter_on_nvidia(entrant: Entrant, case: Case) -> Any:
+def _enter_on_nvidia(entrant: Entrant, takes_any_mask: bool, case: Case) -> Any:
+    if not takes_any_mask:
+        require_no(case, "blocks", "dilation", why="not tried with")
     if "cuda" not in jax.devices()[0].client.platform_version.lower():
         raise CannotRun("needs an NVIDIA GPU")
-    if entrant is not flex:
-        require_no(case, "blocks", "dilation", why="not tried with")
     return entrant(case)
 
 
@@ -47,6 +48,6 @@ PEERS: dict[str, Entrant] = {
     "tokamax": _on_nvidia(tokamax_mosaic.contenders),
     "fa2": _on_nvidia(functools.partial(_in_torch, "flash_attention_2")),
     "sdpa": _on_nvidia(functools.partial(_in_torch, "sdpa")),
-    "flex": _on_nvidia(flex),
+    "flex": _on_nvidia(flex, takes_any_mask=True),
     "xla": jax_nn.xla,  # Last, because its autotuning may take all the memory that is left.
 }

@@ -18,6 +18,8 @@ CASES = {
         "prefix": {"prefix": 7},
         "docs": {"docs": (7, 3), "window": 5},
         "padded": {"lengths": (24, 9)},
+        "blocks": {"blocks": (2, 4), "docs": (12,)},
+        "dilated": {"window": 6, "dilation": 2},
         "cross": {"causal": False, "keys": 11},
         "bias": {"bias": True},
         "table": {"causal": False, "table": 3},

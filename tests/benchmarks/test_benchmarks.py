@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from benchmarks import oracle, ours
 from benchmarks.cases import Suite
 from benchmarks.contender import CannotRun
-from benchmarks.peers import flash_attention, jax_nn, tokamax_mosaic
+from benchmarks.peers import PEERS, flash_attention, jax_nn, tokamax_mosaic
 from configs import ConfigError, read
 from tests.benchmarks.cases import CASES, CONFIGS, SUITE, operands, visible
 from tests.support.compiling import quick_jit
@@ -45,7 +46,7 @@ def test_our_mask_the_count_of_pairs_and_the_ranges_of_keys_follow_the_case(case
     to_array = quick_jit(lambda mask: mask.to_array(case.queries, case.kv_tokens)[:, 0])
     got = True if mask is None else to_array(mask)
     np.testing.assert_array_equal(np.broadcast_to(got, want.shape), want)
-    if not case.first:
+    if not (case.first or case.blocks or case.dilation):
         (start, end), keys = (
             (bound[..., None] for bound in case.key_ranges()),
             np.arange(case.kv_tokens),
@@ -59,6 +60,13 @@ def test_our_mask_the_count_of_pairs_and_the_ranges_of_keys_follow_the_case(case
 )
 def test_jax_nn_is_given_the_case_and_agrees_with_the_oracle(name):
     assert errors_of(CASES[name], jax_nn.xla(CASES[name])).max() < oracle.TOLERANCES["float32"]
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="Flex would compile")
+def test_only_flex_is_given_chosen_blocks_also_in_another_process():
+    for name, entrant in pickle.loads(pickle.dumps(PEERS)).items():
+        with pytest.raises(CannotRun, match="GPU" if name == "flex" else "not tried with blocks"):
+            entrant(CASES["blocks"])
 
 
 def test_the_checker_rejects_a_window_that_is_off_by_one():
