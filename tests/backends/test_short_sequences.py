@@ -28,6 +28,11 @@ def test_each_tile_with_heads_that_do_not_fill_it(backend, T, S, dim, value_dim)
     backend.check(causal(), x, sinks=normal(2))
 
 
+@pytest.mark.parametrize(("S", "dim"), [(199, 64), (203, 32), (99, 96)])
+def test_under_a_cap_the_same_tiles_add_to_sums(backend, S, dim):
+    backend.check(causal(), backend.inputs(70, S, dim=dim), softcap=3.0)
+
+
 def test_queries_that_a_block_list_skips_get_no_gradient(backend):
     x = backend.inputs(203, 75, batch=(3,), heads=2, dim=24)
     q_valid, kv_valid = np.arange(203) < np.array([[203], [40], [0]]), holes(3, 75)

@@ -122,9 +122,8 @@ def _with_listed(
         edges = [(of_runs, x.ravel()) for x in (column_tile(entries), stops)]
         edges += [(row, column + after) for row, column in listed for after in (0, 1)]
         # From one edge to the next in its row lies one tile, or a stretch that no list touches.
-        row, first = _sorted(
-            *map(jnp.concatenate, zip(*edges, strict=True)), row_tiles, column_tiles
-        )
+        row, first = map(jnp.concatenate, zip(*edges, strict=True))
+        row, first = _sorted(row, first, row_tiles, column_tiles)
         stop = jnp.where(jnp.roll(row, -1) == row, jnp.roll(first, -1), 0).clip(first, column_tiles)
         bounders = _bounders(clauses, shape)
 

@@ -86,9 +86,8 @@ class Copy(NamedTuple):
                     is_absent += [_is_padding(token, real, may_have_padding)] if real else []
                     of = (slot.address(source, byte), 0) if slot else (start, down * pitch(source))
                     for across in share.acrosses:
-                        is_beyond = [byte >= width - across] * (
-                            across + share.acrosses.step > width
-                        )
+                        may_end = across + share.acrosses.step > width
+                        is_beyond = [byte >= width - across] * may_end
                         to = target, down * pitch(tile) + across * growth
                         _start(to, (of[0], of[1] + across), self.chunk, is_absent + is_beyond)
                     if scales:

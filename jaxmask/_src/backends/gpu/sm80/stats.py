@@ -93,7 +93,7 @@ class StatsWithDelta(NamedTuple):
         def add_up(_: Any, given: Memory, stats: Memory, *tiles: Memory) -> None:
             with share.place() as (first, byte):
                 for row in (first + down for down in share.downs):
-                    parts = (_products(*tiles, row, byte + n, spare) for n in share.acrosses)
+                    parts = (_products(tiles, row, byte + n, spare) for n in share.acrosses)
                     total = value(functools.reduce(operator.add, parts) * (-1 / self.gain))
                     for distance in (1 << n for n in range(share.in_row.bit_length() - 1)):
                         total = arith.addf(total, mgpu_utils.shfl_bfly(total, distance))
@@ -107,11 +107,9 @@ class StatsWithDelta(NamedTuple):
         inline(add_up, (INPUT, *[REF] * 4))(self.stats.source, self.destination, *tiles)
 
 
-def _products(
-    d_out: Memory, out: Memory, remainder: Memory, row: Number, byte: Number, spare: int
-) -> Number:
+def _products(tiles: tuple[Memory, ...], row: Number, byte: Number, spare: int) -> Number:
     """The sum over a thread's 8 dims, of `correction.refined` times dO."""
-    word, f32 = threads.word(), ir.F32Type.get()
+    (d_out, out, remainder), word, f32 = tiles, threads.word(), ir.F32Type.get()
 
     def floats(tile: Memory) -> list[Number]:
         load = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
