@@ -109,7 +109,8 @@ def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capabilit
     ("T", "S", "dim", "block", "expected"),
     [
         (197, 197, 64, None, "pallas_mma"),
-        (4096, 4096, 32, None, "pallas_mma"),
+        (2048, 2048, 32, None, "pallas_mma"),
+        (4096, 4096, 32, None, "pallas"),
         (1024, 1024, 128, 64, "pallas_mma"),
         (1024, 1024, 128, 128, "pallas"),
         (1, 256, 64, (1, 128), "pallas"),
