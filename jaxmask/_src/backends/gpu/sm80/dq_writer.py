@@ -25,8 +25,6 @@ from jaxmask._src.core.arrays import round_up, tile_count
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
 
-_SIDE = 16  # Of an MMA.
-
 
 @pytree
 class DqWriter:
@@ -56,7 +54,7 @@ class DqWriter:
 
     def write(self, tile: Tile, d_scores: Ref, keys: Ref, stats: Ref, scale: Array | float) -> None:
         """For a transposed tile. Each warp takes 16 of its queries, and a share of the dims."""
-        (sequence, head), down, dim = tile.where, tile.width // _SIDE, keys.shape[1]
+        (sequence, head), down, dim = tile.where, tile.width // mma.SIDE, keys.shape[1]
         width = dim * down // (WARPS * lax.axis_size("warpgroup"))
 
         def finish(
@@ -64,7 +62,7 @@ class DqWriter:
         ) -> None:
             (first_query, scale), thread = numbers, thread_in_block()
             row, column = (
-                (thread >> 5 & down - 1) * _SIDE,
+                (thread >> 5 & down - 1) * mma.SIDE,
                 (thread >> 4 + down.bit_length()) * width,
             )
             total, row_sums = mma.transposed_dots(d_scores, keys, row, column, width)
@@ -76,7 +74,7 @@ class DqWriter:
             rounded = (total * scale).astype(dq.type.element_type)
             stores.write(rounded, dq, (first_query + row, dq.type.shape[0]), column, dim)
 
-        used = pl.ds(0, round_up(self.kv_len, _SIDE))
+        used = pl.ds(0, round_up(self.kv_len, mma.SIDE))
         refs = d_scores.at[used], keys, stats, self.dq.at[sequence, :, head]
         inline(finish, (*[REF] * 4, NUMBER, NUMBER))(*refs, tile.first_column, jnp.float32(scale))
 

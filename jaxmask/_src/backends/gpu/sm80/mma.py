@@ -35,7 +35,7 @@ Bands: TypeAlias = Sequence[Float[Array, "rows columns"]]
 _Sums: TypeAlias = np.ndarray
 # For the `n`th 16 of an operand's outer dim and the 16 of the inner from `k` on: each term's words.
 _Operand: TypeAlias = Callable[[int, int], Sequence[Sequence[Register]]]
-_SIDE = 16
+SIDE = 16  # Of an MMA.
 _FRESH_COLUMNS = 32
 _MOST_SUMS = 64 * 32  # That a warp holds beside dK or dV.
 
@@ -74,9 +74,9 @@ def _add_product(
 
     def multiply(_: Any, right: Memory, *rest: Any) -> Any:
         starts, lefts = rest[: len(totals)], rest[len(totals) :]
-        first_row = (thread_in_block() >> 5 & WARPS - 1) * _SIDE
+        first_row = (thread_in_block() >> 5 & WARPS - 1) * SIDE
         a = _shared(lefts[0], first_row, ROWS, is_left=True) if is_shared else _held(lefts)
-        b = _shared(right, 0, _SIDE, columns, is_transposed=right_is_transposed)
+        b = _shared(right, 0, SIDE, columns, is_transposed=right_is_transposed)
         depth = right.type.shape[0 if right_is_transposed else 1]
         return _added(starts, a, b, depth, right.type.element_type, is_whole)
 
@@ -107,20 +107,20 @@ def add_to_global(left: Ref, right: Ref, totals: Ref, warpgroups: int) -> None:
     """Adds `left.T @ right` atomically, shared out over so many warpgroups. See `from_blocks`."""
     (depth, dim), columns, warps = left.shape, right.shape[1], WARPS * warpgroups
     # A warp reads least for a part that is square.
-    cuts = [n for n in (1, 2, 4, 8) if not (warps % n or dim % (_SIDE * n))]
+    cuts = [n for n in (1, 2, 4, 8) if not (warps % n or dim % (SIDE * n))]
     cuts = [n for n in cuts if columns * n % (warps * LANES) == 0]
     down = min(cuts, key=lambda n: dim // n + columns * n // warps)
     height, width = dim // down, columns * down // warps
-    sides, at_once = height // _SIDE, _MOST_SUMS // (_SIDE * width)
+    sides, at_once = height // SIDE, _MOST_SUMS // (SIDE * width)
 
     def add(_: Any, left: Memory, right: Memory, totals: Memory) -> None:
         thread, zero = thread_in_block() & 32 * warps - 1, mgpu.c(0, ir.F32Type.get())
         row, column = (thread >> 5 & down - 1) * height, (thread >> 4 + down.bit_length()) * width
-        b = _shared(right, column, _SIDE, width, is_transposed=True)
+        b = _shared(right, column, SIDE, width, is_transposed=True)
         lane = (thread & 3) * 8 + (thread >> 2 & 7)
         own = address(totals, column >> 3, (row * 8 + lane) * 4)
         for first in range(0, sides, at_once):
-            a = _shared(left, row + first * _SIDE, _SIDE, is_left=True, is_transposed=True)
+            a = _shared(left, row + first * SIDE, SIDE, is_left=True, is_transposed=True)
             sums = np.array([[[zero] * 4] * (width // LANES)] * min(at_once, sides - first), object)
             _multiply(sums, a, b, depth, right.type.element_type)
             for (m, n, place), x in np.ndenumerate(sums):
@@ -142,12 +142,12 @@ def transposed_dots(
 ) -> tuple[Any, Any]:
     """In inline code: a warp's part of `left.T @ right`, and of `left.T`'s row sums in 16 bits."""
     dtype, f32, strips = right.type.element_type, ir.F32Type.get(), width // LANES
-    a = _shared(left, row, _SIDE, is_left=True, is_transposed=True)
-    b, has_sums = _shared(right, column, _SIDE, width, is_transposed=True), dtype != f32
+    a = _shared(left, row, SIDE, is_left=True, is_transposed=True)
+    b, has_sums = _shared(right, column, SIDE, width, is_transposed=True), dtype != f32
     ones = threads.words(mgpu.c(1, ir.VectorType.get((2,), dtype))) * 2
 
     def then_ones(n: int, k: int) -> Sequence[Sequence[Register]]:
-        return [[*(b(n, k)[0] if n * _SIDE < width else ()), *ones]]
+        return [[*(b(n, k)[0] if n * SIDE < width else ()), *ones]]
 
     sums = np.array([[[mgpu.c(0, f32)] * 4] * (strips + 1)], object)
     used, depth = sums[:, : strips + has_sums], left.type.shape[0]
@@ -162,11 +162,11 @@ def add_column_sums(tile: Ref, totals: Ref) -> None:
 
     def add(_: Any, tile: Memory, totals: Memory) -> None:
         thread, dtype = thread_in_block(), tile.type.element_type
-        first = (thread >> 5) * _SIDE
+        first = (thread >> 5) * SIDE
         with mgpu.when(threads.value(first < columns)):
             ones = [threads.words(mgpu.c(1, ir.VectorType.get((2,), dtype))) * 2]
             sums = np.array([[[mgpu.c(0, ir.F32Type.get())] * 4]], object)
-            left = _shared(tile, first, _SIDE, is_left=True, is_transposed=True)
+            left = _shared(tile, first, SIDE, is_left=True, is_transposed=True)
             _multiply(sums, left, lambda *_: ones, depth, dtype)
             own = address(totals, 0, (first + (thread >> 2 & 7)) * 4)
             for half in range(2):
@@ -187,7 +187,7 @@ def _multiply(
     )
     orders = [(1, 1)] * is_whole + [(1, 0), (0, 1)] if isinstance(dtype, ir.F32Type) else []
     orders += [(0, 0)]
-    for k in range(0, depth, _SIDE):
+    for k in range(0, depth, SIDE):
         lefts = [left(m, k) for m in range(len(sums))]
         for first in range(0, sums.shape[1], 2):
             b, halves = right(first // 2, k), range(min(2, sums.shape[1] - first))
@@ -210,7 +210,7 @@ def _shared(
     tile: Memory,
     first: Number | int,
     step: int,
-    size: int = _SIDE,
+    size: int = SIDE,
     *,
     is_left: bool = False,
     is_transposed: bool = False,
