@@ -1,5 +1,6 @@
 """Every backend reads pages and 8 bits, and nothing that no query sees."""
 
+import dataclasses
 import functools
 
 import jax
@@ -154,15 +155,18 @@ def test_the_error_of_8_bits(backend, record_property, storage, bound):
 @not_interpreted
 @pytest.mark.slow_without_kernels
 @pytest.mark.parametrize(
-    ("storage", "page_size", "T", "dim"),
+    ("storage", "page_size", "T", "dim", "other_dtype"),
     [
-        ("int8", 24, 2, 128),
-        ("float8_e4m3fn", None, 1, 48),
-        ("float8_e4m3fn", 16, 35, 32),
-        ("int8", None, 1, 24),
+        ("int8", 24, 2, 128, None),
+        ("float8_e4m3fn", None, 1, 48, None),
+        ("float8_e4m3fn", 16, 35, 32, None),
+        ("int8", None, 1, 24, None),
+        ("int8", None, 11, 16, "float16"),
+        ("float8_e4m3fn", None, 20, 256, "float16"),
     ],
 )
-def test_8_bits_are_read_as_they_are_stored(backend, storage, page_size, T, dim):
+def test_8_bits_are_read_as_they_are_stored(backend, storage, page_size, T, dim, other_dtype):
+    backend = dataclasses.replace(backend, dtype=jnp.dtype(other_dtype or backend.dtype))
     x = backend.inputs(T, 150, batch=(2,), heads=4, kv_heads=2, dim=dim)
     shape, real = (2, 192, 2, dim, x.q.dtype), np.arange(150) < np.array([[150], [77]])
 

@@ -99,7 +99,9 @@ class Blocks(Mask):
             )
         by_head = self.indices.reshape(*shape[:-3], groups, *shape[-2:])
         flat = context.sizes.flatten_batch(_NAME, by_head, 3, shape)
-        ordered = pad_axis(jnp.sort(flat).clip(-1, INT_MAX - 1) + 1, 3, shape[-1] or 1) - 1
+        ordered = (
+            pad_axis(jnp.sort(flat, stable=False).clip(-1, INT_MAX - 1) + 1, 3, shape[-1] or 1) - 1
+        )
         is_first = (ordered != jnp.roll(ordered, 1, 3)).at[..., 0].set(True)
         lists = jnp.where(is_first, ordered, -1).swapaxes(2, 3)
         return lists.repeat(context.heads // groups, 1) if groups > 1 else lists

@@ -14,6 +14,7 @@ from jaxmask._src.core.arrays import (
     by_group,
     map_leading,
     pad_axis,
+    round_up,
     tile_count,
 )
 from jaxmask._src.core.limits import MOST_TOKENS
@@ -27,7 +28,7 @@ from jaxmask._src.planning.block_list import (
     column_tile,
 )
 from jaxmask._src.planning.bounds import Bounder, bounder, occurrences
-from jaxmask._src.planning.listed import Ranges, first_above
+from jaxmask._src.planning.listed import Ranges
 from jaxmask._src.terms import bits
 from jaxmask._src.terms.terms import (
     AllOf,
@@ -137,18 +138,12 @@ def _with_listed(
         cost = entries.shape[1] + sum(tiles[0].shape[0] for tiles in listed) // row_tiles
         kinds = _in_chunks(kind_of, (row, first, stop), cost)
         is_live = kinds >= 0
-        place = jnp.cumsum(is_live, dtype=jnp.int32) - is_live
-
-        def gathered(x: Array) -> Array:
-            return (
-                jnp.zeros_like(x)
-                .at[jnp.where(is_live, place, x.shape[0])]
-                .set(x, mode="drop")[None]
-            )
-
-        steps = jax.ops.segment_sum(jnp.where(is_live, stop - first, 0), row, row_tiles, True)
-        starts = place[first_above(row, jnp.arange(row_tiles, dtype=jnp.int32) - 1)]
-        return gathered((first << CLAUSE_BITS) | kinds), gathered(stop), steps, starts
+        place = jnp.where(is_live, jnp.cumsum(is_live, dtype=jnp.int32) - 1, row.shape[0])
+        runs = jnp.stack([(first << CLAUSE_BITS) | kinds, stop])
+        runs = jnp.zeros_like(runs).at[:, place].set(runs, mode="drop")
+        lengths = jnp.stack([jnp.where(is_live, stop - first, 0), is_live], 1)
+        steps, counts = jax.ops.segment_sum(lengths, row, row_tiles, True).T
+        return runs[:1], runs[1:], steps, jnp.cumsum(counts, dtype=jnp.int32) - counts
 
     grouped = jax.tree.map(lambda x: by_group(x, shape.heads), clauses)
     given = grouped, entries[:, :, None], stops[:, :, None]
@@ -168,7 +163,13 @@ def _in_chunks(function: Callable[[Any], Any], items: Any, cost: int) -> Any:
     """Maps over as many items at a time as bounds the memory, if each takes so many numbers."""
     if is_symbolic(count := jax.tree.leaves(items)[0].shape[0], cost):
         return lax.map(function, items)
-    return lax.map(function, items, batch_size=min(count, max(1, _CHUNK // cost)))
+    chunks = tile_count(count, max(1, _CHUNK // cost))
+    if chunks == 1:
+        return jax.vmap(function)(items)
+    # Even chunks, as a shorter last one would be compiled by itself.
+    even = jax.tree.map(lambda x: pad_axis(x, 0, round_up(count, chunks), "edge"), items)
+    results = lax.map(function, even, batch_size=tile_count(count, chunks))
+    return jax.tree.map(lambda x: x[:count], results)
 
 
 def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Term, ...]:

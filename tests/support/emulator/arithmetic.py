@@ -26,7 +26,6 @@ _PLAIN = {
     **{"div": _divide, "rem": np.fmod, "copysign": lambda sign, x: np.copysign(x, sign)},
     "tanh": lambda x: np.tanh(_leading(x, 12)),  # The hardware's has about 11 bits.
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "fma": lambda x, y, z: (x.astype(float) * y + z).astype(x.dtype),
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
 _COMPARISONS["ne"] = lambda x, y: (x < y) | (x > y)
@@ -43,9 +42,11 @@ def compute(name, options, operands, read):
     if function is None:
         raise NotImplementedError(name)
     result = function(*(read(x, options[-1]) for x in operands))
-    if "ftz" in options:
-        result = np.where(abs(result) < np.finfo(np.float32).tiny, 0 * result, result)
-    return result
+    return _flushed(result) if "ftz" in options else result
+
+
+def _flushed(x):
+    return np.where(abs(x) < np.finfo(np.float32).tiny, 0 * x, x)
 
 
 def _leading(x, bits):
@@ -89,6 +90,23 @@ def _permute(options, operands, read):
         byte = (high << 32 | low) >> 8 * (picks >> 4 * n & 7) & 255
         result |= np.where(picks >> 4 * n & 8, 255 * (byte >> 7), byte) << 8 * n
     return result.astype(np.uint32)
+
+
+def _look_up(options, operands, read):
+    """The last operand is a truth table of the other three."""
+    inputs, result = [read(x, "u32") for x in operands[:3]], 0
+    for row in (n for n in range(8) if int(operands[3], 0) >> n & 1):
+        x, y, z = (bits if row & 4 >> n else ~bits for n, bits in enumerate(inputs))
+        result |= x & y & z
+    return result
+
+
+def _fma(options, operands, read):
+    dtype = TYPES[kind := options[-1].removesuffix("x2")]
+    x, y, z = (read(n, kind if kind == options[-1] else "b32") for n in operands)
+    wide = [np.ascontiguousarray(n).view(dtype).astype(float) for n in (x, y, z)]
+    result = (wide[0] * wide[1] + wide[2]).astype(dtype).view(x.dtype)
+    return _flushed(result) if "ftz" in options else result
 
 
 def _compare(options, operands, read):
@@ -161,6 +179,8 @@ _SPECIAL = {
     "shf": _funnel_shift,
     "bfe": _extract,
     "prmt": _permute,
+    "lop3": _look_up,
+    "fma": _fma,
     "setp": _compare,
     "selp": _select,
     "cvt": _convert,

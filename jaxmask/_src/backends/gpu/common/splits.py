@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs
@@ -21,6 +21,7 @@ from jaxmask._src.terms.terms import is_regular
 
 _MOST_SPLITS = 512  # Of all lists together.
 _LEAST_STEPS = 64  # Below this, a split would take longer to start than to run.
+_MOST_COMPARED = 1 << 14
 _WAVES = 4  # With so many blocks for each multiprocessor, regular lists even out.
 
 
@@ -72,7 +73,7 @@ class SplitSchedule(NamedTuple):
         fair_share = steps.sum() / multiprocessors()
         # Short lists keep their order, which is the best for L2.
         steps = jnp.maximum(steps, fair_share / (2 * _WAVES))
-        ranked = jnp.argsort(steps, descending=True).astype(jnp.int32)
+        ranked = _longest_first(steps)
         is_cut = steps[ranked[:most_cuts]] > jnp.maximum(fair_share / _WAVES, _LEAST_STEPS)
         cuts = is_cut.sum(dtype=jnp.int32)
         outlast_a_split = steps > jnp.maximum(steps.max() / splits, steps.min())
@@ -98,6 +99,15 @@ class SplitSchedule(NamedTuple):
             gradient.at[tokens].set(jax.freeze(total).astype(gradient.dtype), mode="drop")
             for gradient, total in zip(gradients, self.totals, strict=True)
         )
+
+
+def _longest_first(steps: Float[Array, "items"]) -> Int32[Array, "items"]:
+    """XLA takes seconds to compile a sort of few items, and comparing all pairs runs as fast."""
+    if len(steps) > _MOST_COMPARED:
+        return jnp.argsort(steps, descending=True).astype(jnp.int32)
+    index, own = jnp.arange(len(steps), dtype=jnp.int32), steps[:, None]
+    is_ahead = jnp.where(index < index[:, None], steps >= own, steps > own)
+    return index.at[is_ahead.sum(1, dtype=jnp.int32)].set(index, unique_indices=True)
 
 
 def _jobs(

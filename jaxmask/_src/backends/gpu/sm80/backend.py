@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxmask._src.backends import stored
 from jaxmask._src.backends.gpu.common import support
@@ -81,7 +82,13 @@ class Portable(Backend):
 def _heads(inputs: Inputs) -> Heads:
     query, key, value, visibility, scoring = inputs
     value_dim = (key if value is None else value).shape[3]
-    return Heads.of(key.shape[3], value_dim, query.dtype.itemsize, visibility, scoring.is_plain)
+    heads = Heads.of(key.shape[3], value_dim, query.dtype.itemsize, visibility, scoring.is_plain)
+    rows = query.shape[1] * query.shape[2] // key.shape[2]
+    return heads._replace(is_narrow=_is_narrow(key), packed_rows=rows)
+
+
+def _is_narrow(key: Array | Stored) -> bool:
+    return isinstance(key, Stored) and key.scales is not None
 
 
 def _room() -> int:
@@ -115,13 +122,21 @@ def _aligned(inputs: Inputs) -> Inputs:
 
 
 def _forward(inputs: Inputs) -> Attended:
+    from jaxmask._src.backends.gpu.sm80 import eight_bits
     from jaxmask._src.backends.gpu.sm80.decode import decode
     from jaxmask._src.backends.gpu.sm80.forward import forward
 
-    (tiling, shape), padded = _forward_tiling(inputs), _aligned(inputs)
+    tiling, shape = _forward_tiling(padded := _aligned(inputs))
+    if is_narrow := _is_narrow(padded.key):
+        padded = padded._replace(query=eight_bits.even_dims_first(padded.query))
     is_decoding = inputs.query.shape[1] <= support.MOST_DECODED_QUERIES
     results = decode(padded, tiling, shape) if is_decoding else forward(padded, tiling)
-    return jax.tree.map(lambda x: x[..., : inputs.value.shape[3]] if x.ndim == 4 else x, results)
+
+    def as_given(x: Array) -> Array:
+        x = x[..., : inputs.value.shape[3]]
+        return eight_bits.dims_in_order(x) if is_narrow else x
+
+    return jax.tree.map(lambda x: as_given(x) if x.ndim == 4 else x, results)
 
 
 def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradients:

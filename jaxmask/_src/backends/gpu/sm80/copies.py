@@ -30,7 +30,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     scalar,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.sm80 import eight_bits, threads
+from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.pages import Pages, Slot
 from jaxmask._src.backends.gpu.sm80.threads import (
     CHUNK,
@@ -64,7 +64,7 @@ class Copy(NamedTuple):
     real: Ref | None = None  # Zero for the tokens that are padding, in whole tiles.
     may_have_padding: Array | bool = True
     is_operand: bool = True  # Of an MMA.
-    scales: Ref | None = None  # `(tokens, 1)`, if the source has 8 bits.
+    scales: Ref | None = None  # `(tokens, 1)`, for 8 bits. They go into the spare chunks.
     pages: Pages | None = None  # Then the source's rows are the slots of a pool.
     page_size: int = 0
     chunk: int = CHUNK
@@ -72,14 +72,14 @@ class Copy(NamedTuple):
     def start(self, warpgroups: int) -> None:
         share, (slots, dim) = self.share(warpgroups), self.source.shape
         length = self.pages.table.shape[0] * self.page_size if self.pages else slots
-        width, growth = dim * self.source.dtype.itemsize, self._growth
+        width = dim * self.source.dtype.itemsize
 
         def copy(_: Any, own: Any, tile: Memory, first: Number, may_have_padding: Number) -> None:
             source, real, scales, pages = own
             with share.place() as (row, byte):
                 tokens = [first + row + down for down in share.downs]
                 found = [pages and pages.find(x, self.page_size, slots) for x in tokens]
-                target = address(tile, row, eight_bits.landing(tile, byte) if scales else byte)
+                target = address(tile, row, byte)
                 start = address(source, first + row, byte)
                 for down, token, slot in zip(share.downs, tokens, found, strict=True):
                     is_absent = [token >= length] * (length % share.rows != 0)
@@ -88,10 +88,10 @@ class Copy(NamedTuple):
                     for across in share.acrosses:
                         may_end = across + share.acrosses.step > width
                         is_beyond = [byte >= width - across] * may_end
-                        to = target, down * pitch(tile) + across * growth
+                        to = target, down * pitch(tile) + across
                         _start(to, (of[0], of[1] + across), self.chunk, is_absent + is_beyond)
                     if scales:
-                        to = address(tile, row + down, byte * 0), eight_bits.place_of_scale(tile)
+                        to = target, down * pitch(tile) + tile.type.shape[1]
                         of = (slot or Slot(token)).address(scales, byte * 0), 0
                         _start(to, of, 4, is_absent, only_if=byte == 0)
 
@@ -101,26 +101,16 @@ class Copy(NamedTuple):
         inline(copy, types)(inputs, self.destination, *numbers)
 
     def settle(self, warpgroups: int) -> None:
-        """Widens, and makes the terms. It needs only the warp's own copies to have landed."""
-        share, is_narrow = self.share(warpgroups), self.scales is not None
-        is_float = jnp.issubdtype(self.source.dtype, jnp.floating)
+        """Makes the terms. It needs only the warp's own copies to have landed."""
+        share = self.share(warpgroups)
 
         def settle(_: Any, tile: Memory) -> None:
-            if is_narrow:
-                mgpu_utils.warp_barrier()  # One thread has copied a row's scale.
             with share.place() as (row, byte):
                 for down in share.downs:
-                    if is_narrow:
-                        eight_bits.widen(tile, row + down, byte, share.acrosses, is_float)
-                    else:
-                        _split(tile, row, byte, [down * pitch(tile) + n for n in share.acrosses])
+                    _split(tile, row, byte, [down * pitch(tile) + n for n in share.acrosses])
 
-        if is_narrow or (self.destination.dtype == jnp.float32 and self.is_operand):
+        if self.destination.dtype == jnp.float32 and self.is_operand:
             inline(settle, (REF,))(self.destination)
-
-    @property
-    def _growth(self) -> int:
-        return self.destination.dtype.itemsize // self.source.dtype.itemsize
 
     def share(self, warpgroups: int) -> "_Share":
         rows, dim = self.destination.shape

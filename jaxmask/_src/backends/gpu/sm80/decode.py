@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_splits, own_steps
@@ -17,13 +18,13 @@ from jaxmask._src.backends.gpu.sm80 import stores
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.forward import Attention
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream
-from jaxmask._src.backends.gpu.sm80.tiles import Tiling
+from jaxmask._src.backends.gpu.sm80.tiles import Tiling, decoded_rows
 from jaxmask._src.backends.protocol import Attended, Inputs
 from jaxmask._src.core.arrays import tile_count
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.scores.scoring import Scoring
 
-_RESIDENT_BLOCKS = 2
+_TURN = 0
 
 
 class _Refs(NamedTuple):
@@ -40,12 +41,12 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
     call = PackedCall.of(inputs, shape)
     batch, kv_heads, rows, _ = call.q.shape
     row_tiles, key_tiles = tile_count(rows, ROWS), tile_count(k.shape[1], tiling.columns)
-    splits = most_splits(batch, kv_heads * row_tiles, key_tiles, _RESIDENT_BLOCKS)
+    splits = most_splits(batch, kv_heads * row_tiles, key_tiles, tiling.resident)
     grid = batch, splits, row_tiles, kv_heads  # Neighbouring blocks read neighbouring memory.
     refs = _Refs(
         bundle=call.bundle,
         q=call.q,
-        queries=buffer(ROWS, tiling.width(k), dtype=k.dtype),
+        queries=buffer(decoded_rows(call.packing.rows), tiling.width(k), dtype=k.dtype),
         stream=KeyStream.of(tiling, k, v),
         scoring=call.scoring,
         partials=Partials.of((batch, kv_heads, splits), rows, v.shape[3], scoring),
@@ -57,15 +58,20 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         steps = own_steps(block_list.steps(item.where, item.tile), split, splits)
         first_row, part = row_tile * ROWS, (*item.where, split)
         own = Copy(refs.q.at[item.where], first_row, contents(refs.queries))
+        if _TURN:
+            first_row -= (lax.div(lax.axis_index("block"), jnp.int32(132)) * _TURN & 3) * 16
         tile = Tile(item.where, first_row, jnp.int32(0), tiling.columns, False, call.packing.group)
         attention = Attention(own.destination, [tile], block_list, Scorer(refs.scoring, sequence))
-        step = attention.for_rows(call.packing.rows)
+        has_rows = attention.has_rows(call.packing.rows)
         pipeline = refs.stream.pipeline(block_list, real, item, kv_heads, [own], steps)
-        ((softmax, sums),) = pipeline.run(step, attention.start(v, tiling))
-        finished = softmax.finish(sums, attention.scorer)
-        refs.partials.store_per_row(part, first_row, finished)
-        outs = refs.partials.outs.at[*part, :, pl.ds(0, v.shape[3])]
-        pl.when(steps[1] > 0)(lambda: stores.to_global(finished.out, outs, first_row))
+        ((softmax, sums),) = pipeline.run(attention.for_rows(has_rows), attention.start(v, tiling))
+
+        @pl.when(has_rows)
+        def _() -> None:
+            finished = softmax.finish(sums, attention.scorer)
+            refs.partials.store_per_row(part, first_row, finished)
+            outs = refs.partials.outs.at[*part, :, pl.ds(0, v.shape[3])]
+            pl.when(steps[1] > 0)(lambda: stores.to_global(finished.out, outs, first_row))
 
     exact = needs_exact_math(scoring, k.dtype)
     partials = launch(body, refs, "jaxmask_mma_decode", math.prod(grid), exact_math=exact).partials

@@ -1,68 +1,73 @@
-"""Widens a tile of 8-bit numbers where it has landed in shared memory, in inline code.
+"""Keys and values in 8 bits. They stay so in shared memory, and are widened in registers.
 
-A thread's chunk lands inside the room that its 16 wide numbers will take, so no two threads meet.
+Each number fits 16 bits exactly. So the scales can go on the scores and the weights, which are
+fewer. Widening parts a word's even bytes from its odd ones, and the MMAs see the dims so.
 """
 
+import functools
 from typing import Any
 
-from jax.experimental.mosaic import gpu as mgpu
+import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith, vector
+from jaxtyping import Array, Float
 
-from jaxmask._src.backends.gpu.common.intrinsics import run
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref
+from jaxmask._src.backends.gpu.common.intrinsics import (
+    REF,
+    array_type,
+    filled,
+    inline,
+    run,
+    thread_in_block,
+)
 from jaxmask._src.backends.gpu.sm80 import threads
-from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address
+from jaxmask._src.backends.gpu.sm80.threads import Memory, Register, address, pitch
 
 
-def landing(tile: Memory, byte: Number) -> Number:
-    """For the chunk at this byte of a row. Half of the threads start late, in the other banks."""
-    return (byte + _late(byte)) * threads.itemsize(tile)
+def even_dims_first(x: Float[Array, "*lead dim"]) -> Float[Array, "*lead dim"]:
+    """Of each 16."""
+    return x.reshape(*x.shape[:-1], -1, 8, 2).mT.reshape(x.shape)
 
 
-def place_of_scale(tile: Memory) -> int:
-    """In a row's spare chunk."""
-    return tile.type.shape[1] * threads.itemsize(tile)
+def dims_in_order(x: Float[Array, "*lead dim"]) -> Float[Array, "*lead dim"]:
+    return x.reshape(*x.shape[:-1], -1, 2, 8).mT.reshape(x.shape)
 
 
-def widen(tile: Memory, row: Number, byte: Number, acrosses: range, is_float: bool) -> None:
-    size, f32, word = threads.itemsize(tile), ir.F32Type.get(), threads.word()
-    own = address(tile, row, byte * 0 + place_of_scale(tile))
-    scale = run("ld.shared.f32 $0, [$1];", own, result_types=f32)
-    halves = _late(byte), _late(byte) ^ 8
-    sources = [address(tile, row, landing(tile, byte) + half) for half in halves]
-    targets = [address(tile, row, (byte + half) * size) for half in halves]
-    for across in acrosses:
-        load = f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {across * size}];"
-        loaded = [run(load, source, result_types=[word] * 2) for source in sources]
-        for target, words in zip(targets, loaded, strict=True):
-            numbers = [arith.mulf(x, scale) for n in words for x in _as_floats(n, is_float)]
-            pairs = (_pair(tile, *numbers[n : n + 2]) for n in range(0, 8, 2))
-            for term, parts in enumerate(zip(*map(threads.words, pairs), strict=True)):
-                place = f"[$0 + {across * size + term * CHUNK}]"
-                run(f"st.shared.v4.b32 {place}, {{$1, $2, $3, $4}};", target, *parts)
+def scales(tile: Ref) -> Float[Array, "rows tokens"]:
+    """Each lies in the spare chunk after its token."""
+    (tokens, dim), shape = tile.shape, (ROWS, tile.shape[0])
+
+    def load(_: Any, tile: Memory) -> Any:
+        thread, f32 = thread_in_block(), ir.F32Type.get()
+        own = address(tile, (thread & 3) * 2, thread * 0 + dim)
+        loads = (f"ld.shared.f32 $0, [$1 + {n * pitch(tile)}];" for n in range(tokens) if n % 8 < 2)
+        found = [run(ptx, own, result_types=f32) for ptx in loads]
+        pairs = [found[2 * n : 2 * n + 2] for n in range(tokens // LANES) for _ in range(2)]
+        return filled(f32, shape, MATRIX, pairs)
+
+    return inline(load, (REF,), array_type(shape, jnp.float32, MATRIX))(tile)
 
 
-def _late(byte: Number) -> Number:
-    return byte >> 3 & 8
+def widened(word: Register, source: Any, kind: str) -> list[Register]:
+    """Its even bytes and its odd ones, as pairs of `kind`. `cvt` would be slower."""
+    is_integer, is_half = isinstance(source, ir.IntegerType), kind == "f16"
 
+    def twice(bits: int) -> str:
+        return hex(bits * 0x10001)
 
-def _as_floats(word: Register, is_float: bool) -> list[Register]:
-    """By moving bits: the instruction that converts is slow, and Ampere has none for floats."""
-    if is_float:  # Into the places of a float32, which is then too small by 2**120.
-        ptx = "shl.b32 n, $1, {shift}; shr.s32 n, n, 4; and.b32 n, n, 0x87f00000; mov.b32 x, n; "
-        ptx += "mul.f32 $0, x, 0f7B800000;"
-    else:  # With 128 added, into the last bits of 2**23.
-        word = arith.xori(word, mgpu.c(-0x7F7F7F80, word.type))
-        ptx = "prmt.b32 n, $1, 0x4b000000, 0x744{n}; mov.b32 x, n; sub.f32 $0, x, 0f4B000080;"
-    steps = (ptx.format(n=n, shift=24 - 8 * n) for n in range(4))
-    blocks = (f"{{ .reg .b32 n; .reg .f32 x; {x} }}" for x in steps)
-    return [mgpu_utils.inline_ptx(x, word, result_types=ir.F32Type.get()) for x in blocks]
+    def merged(result: str, x: str, mask: int, rest: str) -> str:
+        return f"lop3.b32 {result}, {x}, {twice(mask)}, {rest}, 0xea;"  # (x & mask) | rest.
 
-
-def _pair(tile: Memory, *numbers: Register) -> Any:
-    wide, dtype = ir.VectorType.get((2,), numbers[0].type), tile.type.element_type
-    pair = vector.from_elements(wide, numbers)
-    return (
-        pair if dtype == wide.element_type else arith.truncf(ir.VectorType.get((2,), dtype), pair)
-    )
+    if is_integer:  # The low 7 bits end one float, and the sign bit another, which is subtracted.
+        base, factor = (0x6400, 0x3C00) if is_half else (0x4300, 0x3F80)
+        parts = "mov.b32 n, $1;", "shr.u32 n, $1, 8;"
+        ptx = merged("x", "n", 0x7F, twice(base)) + merged("y", "n", 0x80, twice(base | 0x8000))
+    else:  # With its bits in their places, it is too small by the difference of the biases.
+        shift, factor = (1, 0x5C00) if is_half else (4, 0x7B80)
+        parts = "shl.b32 n, $1, 8;", "mov.b32 n, $1;"
+        ptx = f"shr.u32 x, n, {shift}; and.b32 x, x, {twice(0x7F00 >> shift)}; "
+        ptx += merged("x", "n", 0x8000, "x") + f"mov.b32 y, {twice(0x8000)};"
+    ptx += f"mov.b32 n, {twice(factor)}; fma.rn.{kind}x2 $0, x, n, y;"
+    widen = functools.partial(mgpu_utils.inline_ptx, result_types=threads.word())
+    return [widen(f"{{ .reg .b32 n, x, y; {part} {ptx} }}", word) for part in parts]

@@ -19,7 +19,7 @@ from jaxmask._src.backends.gpu.common.softmax import Finished, OnlineSoftmax, we
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
-from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
+from jaxmask._src.backends.gpu.sm80 import eight_bits, mma, stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
@@ -63,7 +63,7 @@ def forward(inputs: Inputs, tiling: Tiling) -> Attended:
         attention = Attention(own.destination.at[mine], tiles, refs.block_list, scorer)
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, heads, [own])
         is_short = q.shape[1] < 8 * tiling.rows and -q.shape[1] % tiling.rows >= 16
-        step = attention.for_rows(q.shape[1]) if is_short else attention.step
+        step = attention.for_rows(attention.has_rows(q.shape[1])) if is_short else attention.step
         bands = pipeline.run(step, attention.start(v, tiling))
         for tile, (softmax, sums) in zip(tiles, bands, strict=True):
             _write(refs.results, tile, softmax.finish(sums, scorer, scorer.load_sink(item.head)))
@@ -94,10 +94,13 @@ class Attention(NamedTuple):
         softmax = OnlineSoftmax.start(self.scorer, max_weight, always_tallies=True)
         return [Band(softmax, matrix_of(0, tiling.width(v)))] * len(self.tiles)
 
-    def for_rows(self, rows: int) -> Callable[..., list[Band]]:
-        """A `step` in which a warp only copies if it has none of so many rows."""
+    def has_rows(self, rows: int) -> Array:
+        """Whether the warp has any of the first so many."""
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS, LANES), 0, layout=MATRIX).max(axis=1)
-        has_rows = intrinsics.any_in_warp(self.tiles[0].first_row + row < rows)
+        return intrinsics.any_in_warp((self.tiles[0].first_row + row).astype(jnp.uint32) < rows)
+
+    def for_rows(self, has_rows: Array) -> Callable[..., list[Band]]:
+        """A `step` in which a warp only copies, unless it `has_rows`."""
 
         def step(walk: Walk, bands: list[Band], prefetch: Prefetch, *tiles: Ref) -> list[Band]:
             prefetch()
@@ -113,6 +116,9 @@ class Attention(NamedTuple):
         scorers = [self.scorer.loading(tile) for tile in tiles]
         products = mma.dots(self.queries, k)
         prefetch()
+        if k.dtype.itemsize == 1:
+            scales = eight_bits.scales(k)
+            products = [x * scales for x in products]
 
         def rescale(band: Band, products: Array, mask: TileMask, scorer: Scorer, tile: Tile) -> Any:
             scores = mask.apply(scorer.scores(products, tile))
@@ -121,7 +127,7 @@ class Attention(NamedTuple):
 
         def weigh(softmax: OnlineSoftmax, scores: Array, scorer: Scorer, tile: Tile) -> Any:
             softmax, weights = softmax.add(scores, scorer, tile)
-            rounded = weights.astype(v.dtype)
+            rounded = self._rounded(weights, v)
             return softmax.count(rounded, mma.add_row_sums), rounded
 
         # All branches come first, so that the exponentials can run between the MMAs.
@@ -129,6 +135,12 @@ class Attention(NamedTuple):
         softmaxes, scores, sums = zip(*rescaled, strict=True)
         softmaxes, weights = zip(*map(weigh, softmaxes, scores, scorers, tiles), strict=True)
         return list(map(Band, softmaxes, mma.accumulate(sums, weights, v)))
+
+    def _rounded(self, weights: Array, v: Ref) -> Array:
+        if v.dtype.itemsize > 1:
+            return weights.astype(v.dtype)
+        scaled = weights * eight_bits.scales(v)  # Float16 lacks the range, so it takes two terms.
+        return scaled.astype(jnp.bfloat16) if self.queries.dtype == jnp.bfloat16 else scaled
 
 
 def _write(results: Ref, tile: Tile, finished: Finished) -> None:

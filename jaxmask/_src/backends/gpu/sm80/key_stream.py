@@ -61,9 +61,10 @@ class KeyStream(NamedTuple):
 
     @classmethod
     def of(cls, tiling: Tiling, *sources: Array | Stored) -> "KeyStream":
-        shape = tiling.stages, tiling.columns
-        buffers = tuple(buffer(*shape, tiling.width(x), dtype=x.dtype) for x in sources)
-        return cls(tuple(map(_Source.of, sources)), buffers)
+        shape, own = (tiling.stages, tiling.columns), tuple(map(_Source.of, sources))
+        return cls(
+            own, tuple(buffer(*shape, tiling.width(x.data), dtype=x.data.dtype) for x in own)
+        )
 
     def pipeline(
         self,

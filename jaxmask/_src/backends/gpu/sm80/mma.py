@@ -27,8 +27,9 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     run,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.sm80 import threads
+from jaxmask._src.backends.gpu.sm80 import eight_bits, threads
 from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address, pitch
+from jaxmask._src.core.arrays import tile_count
 
 Bands: TypeAlias = Sequence[Float[Array, "rows columns"]]
 # A warp's sums: for each 16 rows and each 8 columns, a thread's four numbers.
@@ -44,13 +45,13 @@ def dots(
     left: Ref, right: Ref, start: Bands | None = None, *, is_whole: bool = False
 ) -> list[Float[Array, "rows columns"]]:
     """`start + left @ right.T`. If it `is_whole`, float32 takes all four products of its terms."""
-    zeros = [fragments.matrix_of(0, right.shape[0])] * (left.shape[0] // ROWS)
-    return _add_product(start or zeros, left, right, right_is_transposed=False, is_whole=is_whole)
+    start = start or [fragments.matrix_of(0, right.shape[0])] * tile_count(left.shape[0], ROWS)
+    return _add_product(start, left, right, right_is_transposed=False, is_whole=is_whole)
 
 
-def accumulate(totals: Bands, left: Bands | Ref, right: Ref) -> list[Float[Array, "rows dim"]]:
-    """`totals + left @ right`. The operands have one dtype."""
-    if right.dtype != jnp.float32:
+def accumulate(totals: Bands, left: Bands, right: Ref) -> list[Float[Array, "rows dim"]]:
+    """`totals + left @ right`. The operands have one dtype, unless the right has 8 bits."""
+    if left[0].dtype != jnp.float32:
         return _add_product(totals, left, right, right_is_transposed=True)
     # The tensor cores round their sums towards zero, which would add up over a long sequence.
     width, parts = math.gcd(right.shape[1], _FRESH_COLUMNS), []
@@ -74,11 +75,16 @@ def _add_product(
 
     def multiply(_: Any, right: Memory, *rest: Any) -> Any:
         starts, lefts = rest[: len(totals)], rest[len(totals) :]
-        first_row = (thread_in_block() >> 5 & WARPS - 1) * SIDE
+        warps = min(WARPS, lefts[0].type.shape[0] // SIDE) if is_shared else WARPS
+        first_row = (thread_in_block() >> 5 & warps - 1) * SIDE
+        dtype = lefts[0].type.element_type if is_shared else lefts[0].mlir_dtype
         a = _shared(lefts[0], first_row, ROWS, is_left=True) if is_shared else _held(lefts)
-        b = _shared(right, 0, SIDE, columns, is_transposed=right_is_transposed)
+        if threads.itemsize(right) == 1:
+            b = _widened(right, _kind(dtype), is_transposed=right_is_transposed)
+        else:
+            b = _shared(right, 0, SIDE, columns, is_transposed=right_is_transposed)
         depth = right.type.shape[0 if right_is_transposed else 1]
-        return _added(starts, a, b, depth, right.type.element_type, is_whole)
+        return _added(starts, a, b, depth, dtype, is_whole)
 
     types = REF, *[MATRIX] * len(totals), *[REF if is_shared else MATRIX] * len(lefts)
     results = [array_type((ROWS, columns), jnp.float32, MATRIX)] * len(totals)
@@ -180,20 +186,24 @@ def _multiply(
     sums: _Sums, left: _Operand, right: _Operand, depth: int, dtype: Any, is_whole: bool = False
 ) -> None:
     """Adds to `sums` in place."""
-    kind = "f16" if isinstance(dtype, ir.F16Type) else "bf16"
+    kind = _kind(dtype)
     ptx = (
         f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    orders = [(1, 1)] * is_whole + [(1, 0), (0, 1)] if isinstance(dtype, ir.F32Type) else []
-    orders += [(0, 0)]
+    pairs = [(1, 1)] * is_whole + [(1, 0), (0, 1), (0, 0)]
     for k in range(0, depth, SIDE):
         lefts = [left(m, k) for m in range(len(sums))]
         for first in range(0, sums.shape[1], 2):
             b, halves = right(first // 2, k), range(min(2, sums.shape[1] - first))
+            orders = [(i, j) for i, j in pairs if i < len(lefts[0]) and j < len(b)]
             for (i, j), (m, a), half in itertools.product(orders, enumerate(lefts), halves):
                 operands = *a[i], *b[j][2 * half : 2 * half + 2], *sums[m, first + half]
                 sums[m, first + half] = run(ptx, *operands, result_types=[ir.F32Type.get()] * 4)
+
+
+def _kind(dtype: Any) -> str:
+    return "f16" if isinstance(dtype, ir.F16Type) else "bf16"
 
 
 def _held(bands: Sequence[Any]) -> _Operand:
@@ -234,5 +244,21 @@ def _shared(
         offsets = (row * pitch(tile) + column * itemsize + t * CHUNK for t in range(itemsize // 2))
         ptx = (f"{load} {{{results}}}, [${count} + {offset}];" for offset in offsets)
         return [run(x, own, result_types=[threads.word()] * count) for x in ptx]
+
+    return words
+
+
+def _widened(tile: Memory, kind: str, *, is_transposed: bool) -> _Operand:
+    """A right operand of 8 bits, without its scales. `ldmatrix` takes two numbers for one."""
+    thread = thread_in_block()
+    own = address(tile, thread & SIDE - 1, thread * 0)
+    load = f"ldmatrix.sync.aligned.m8n8.x2{'.trans' * is_transposed}.shared.b16 {{$0, $1}}"
+
+    def words(n: int, k: int) -> Sequence[Sequence[Register]]:
+        row, column = (k, n * SIDE) if is_transposed else (n * SIDE, k)
+        ptx = f"{load}, [$2 + {row * pitch(tile) + column}];"
+        halves = run(ptx, own, result_types=[threads.word()] * 2)
+        wide = [eight_bits.widened(x, tile.type.element_type, kind) for x in halves]
+        return [[*itertools.chain(*(zip(*wide, strict=True) if is_transposed else wide))]]
 
     return words

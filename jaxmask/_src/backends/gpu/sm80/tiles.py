@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     has_roles: bool = False  # Whether two warpgroups have the same rows, and share out the MMAs.
     has_all_keys: bool = False
     dim_multiple: int = 16
+    resident: int = 2  # The blocks that decoding gives a multiprocessor.
 
     @property
     def warpgroups_for_dq(self) -> int:
@@ -54,6 +55,8 @@ class Heads(NamedTuple):
     reach: float  # The most keys that a query may see.
     keys: int = LONG
     has_small_blocks: bool = False
+    is_narrow: bool = False  # Whether the keys and values have 8 bits.
+    packed_rows: int = 64  # The queries of all heads that share their keys.
 
     @classmethod
     def of(
@@ -96,7 +99,8 @@ class Heads(NamedTuple):
         return sum(round_up(rows * (n * self.itemsize + 16), 1024) for n in widths)
 
     def streamed_room(self, tiling: Tiling) -> int:
-        return self.room(tiling.stages * tiling.columns, self.dim, self.value_dim)
+        streamed = self._replace(itemsize=1) if self.is_narrow else self
+        return streamed.room(tiling.stages * tiling.columns, self.dim, self.value_dim)
 
 
 def forward(heads: Heads, room: int) -> Tiling | None:
@@ -124,9 +128,15 @@ def decode(heads: Heads, room: int) -> Tiling | None:
     options = [Tiling(1, 1, columns, stages) for columns in (64, 32) for stages in (3, 2)]
 
     def needs(x: Tiling) -> int:
-        return heads.room(x.rows, heads.dim) + heads.streamed_room(x)
+        return heads.room(decoded_rows(heads.packed_rows), heads.dim) + heads.streamed_room(x)
 
-    return _first(options, needs, room) or _first([Tiling(1, 1, 32, 1)], needs, room)
+    found = _first(options, needs, room) or _first([Tiling(1, 1, 32, 1)], needs, room)
+    return found and found._replace(resident=3 if heads.is_narrow else 2)
+
+
+def decoded_rows(packed_rows: int) -> int:
+    """Those that a block keeps in shared memory."""
+    return next((n for n in (16, 32) if packed_rows <= n), 64)
 
 
 SCORES = Tiling(1, 1, 32, 1)  # Its time is that of writing the result, and many blocks fit.
