@@ -1,21 +1,16 @@
 """Times jaxmask beside its peers, forward and forward plus backward, checking each result first."""
 
 import argparse
-import dataclasses
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import get_args
 
 from benchmarks import command, jobs
-from benchmarks.cases import Case, Suite
+from benchmarks.cases import Case
 from benchmarks.checker import Result
 from benchmarks.measure import Outcome, prepare
 from benchmarks.peers import PEERS
 from benchmarks.report import Table, to_json
-from configs import read, require
-from jaxmask._src.backends.registry import Implementation
 
 
 @command.stopwatch()
@@ -24,9 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     with command.usage_errors(parser):
-        cases = _chosen_cases(args.config, args.cases)
-        if args.implementation:
-            cases = [dataclasses.replace(x, implementation=args.implementation) for x in cases]
+        cases = command.chosen_cases(args)
         command.save(args.json, to_json([]))
 
     table, rows = Table(cases, args.peers), []
@@ -75,8 +68,7 @@ def _outcomes(
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    command.add_config(parser, gpu="benchmark-gpu.toml", cpu="benchmark-cpu.toml")
-    parser.add_argument("--cases", nargs="+", metavar="NAME", help="run only these")
+    command.add_cases(parser)
     parser.add_argument(
         "--peers",
         nargs="*",
@@ -84,17 +76,9 @@ def _parser() -> argparse.ArgumentParser:
         default=list(PEERS),
         help="run only these; with no name, jaxmask runs alone",
     )
-    parser.add_argument("--implementation", choices=get_args(Implementation), help="jaxmask's")
     command.add_json(parser)
     jobs.add_flags(parser)
     return parser
-
-
-def _chosen_cases(config: Path, names: Sequence[str] | None) -> list[Case]:
-    cases = {case.name: case for case in read(Suite, config).cases}
-    for name in names or ():
-        require(name in cases, f"there is no case {name}. The suite has {', '.join(cases)}.")
-    return [cases[name] for name in names or cases]
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ class Setting(NamedTuple):
     page_size: int | None = None  # The pages are shuffled.
     storage: str | None = None
     documents: bool = False  # Whether the mask has ids too, all of one document.
+    only_reads: bool = False  # One row and no append, as in the suite's decode-long.
 
 
 class Sizes(NamedTuple):
@@ -58,20 +59,22 @@ class Row(NamedTuple):
 
 
 _GPU_SETTINGS = (
-    *(Setting(capacity, 4096) for capacity in (8192, 32768, 131072)),
-    *(Setting(131072, filled) for filled in (1024, 16384, 65536, 120000)),
-    Setting(131072, 120000, window=1024),
-    Setting(1024, 120000, window=1024, ring=True),
-    *(Setting(capacity, 4096, page_size=64) for capacity in (8192, 131072)),
-    *(Setting(131072, 65536, page_size=size) for size in (64, 16)),
-    *(Setting(131072, 65536, storage=storage) for storage in ("int8", "float8_e4m3fn")),
-    *(Setting(capacity, 4096, documents=True) for capacity in (8192, 131072)),
+    *(Setting(capacity, 4096) for capacity in (8192, 81920)),
+    *(Setting(capacity, 4096, page_size=64) for capacity in (8192, 81920)),
+    *(Setting(capacity, 4096, documents=True) for capacity in (8192, 81920)),
+    Setting(81920, 65536),
+    Setting(81920, 65536, storage="int8"),
+    Setting(81920, 65536, window=1024),
+    Setting(1024, 65536, window=1024, ring=True),
+    *(Setting(131072, 120001, page_size=size, only_reads=True) for size in (None, 64, 16)),
+    *(Setting(131072, 120001, storage=x, only_reads=True) for x in ("int8", "float8_e4m3fn")),
 )
 _CPU_SETTINGS = (
     *(Setting(capacity, 2048) for capacity in (4096, 40960)),
     *(Setting(capacity, 2048, page_size=64) for capacity in (4096, 40960)),
     *(Setting(capacity, 2048, documents=True) for capacity in (4096, 40960)),
     Setting(4096, 2048, page_size=16, storage="int8"),
+    Setting(4096, 2048, only_reads=True),
     Setting(16384, 15000),
     Setting(16384, 15000, window=128),
     Setting(128, 15000, window=128, ring=True),
@@ -91,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(
         f"{machine()}. Batch {sizes.batch}, {sizes.heads} query and {sizes.kv_heads} key heads of "
         f"{sizes.dim}, {sizes.dtype}, {sizes.steps} steps a call.\n"
-        f"{'capacity':>9}{'filled':>9}  {'mask':<24}{'ms a step':>10}{'GB/s':>8}{'error':>9}"
+        f"{'capacity':>9}{'filled':>9}  {'mask':<36}{'ms a step':>10}{'GB/s':>8}{'error':>9}"
         f"{'temporaries':>14}",
         flush=True,
     )
@@ -105,13 +108,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def prepare(sizes: Sizes, setting: Setting) -> list[Callable[[], Row]]:
     mask = jm.sliding_window(setting.window) if setting.window else jm.causal()
-    total = setting.filled + (_CALLS - 1) * sizes.steps // 2
+    total = setting.filled + (0 if setting.only_reads else (_CALLS - 1) * sizes.steps // 2)
+    sizes = sizes._replace(batch=1) if setting.only_reads else sizes
     last_step = _visible_part(sizes, setting, total)
 
     def decode(cache: jm.Cache, arrivals: Arrivals) -> tuple[jm.Cache, Array]:
         ids = cache.indices * (cache.lengths[:, None] < 0)  # Zeros that the compiler cannot see.
 
         def step(cache: jm.Cache, token: tuple[Array, ...]) -> tuple[jm.Cache, Array]:
+            if setting.only_reads:  # The barrier keeps its planning in the loop.
+                cache, query = jax.lax.optimization_barrier((cache, token[0]))
+                return cache, cache.read(query, mask)
             out, cache = cache.attend(
                 *token, mask & jm.segments(ids) if setting.documents else mask
             )
@@ -171,7 +178,8 @@ def _draw(
         cache = jm.PagedKVCache.empty(*shape, pages=pages, page_size=size, storage=setting.storage)
     if setting.storage:
         key, value = (_in_8_bits(x, setting.storage) for x in (key, value))
-    cache = cache.append(key[:, :-steps], value[:, :-steps])
+    held = total if setting.only_reads else total - steps
+    cache = cache.append(key[:, :held], value[:, :held])
     if isinstance(cache, jm.PagedKVCache):
         cache = _shuffled(cache, seed)
     by_step = (jnp.moveaxis(x[:, -steps:, None], 1, 0) for x in (query, key, value))
@@ -201,8 +209,8 @@ def _line(row: Row) -> str:
     mask += ", documents" * setting.documents + f", pages of {setting.page_size}" * bool(
         setting.page_size
     )
-    mask += f", {setting.storage}" * bool(setting.storage)
-    left = f"{setting.capacity:>9,}{setting.filled:>9,}  {mask + ', ring' * setting.ring:<24}"
+    mask += f", {setting.storage}" * bool(setting.storage) + ", one row read" * setting.only_reads
+    left = f"{setting.capacity:>9,}{setting.filled:>9,}  {mask + ', ring' * setting.ring:<36}"
     if result.status != "ok":
         return f"{left}{result.status}: {result.reason}"
     step = result.milliseconds["step"]

@@ -2,16 +2,19 @@
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
+from benchmarks.cases import Case, Suite
 from benchmarks.jobs import JobFailed
-from configs import ConfigError
+from configs import ConfigError, read, require
+from jaxmask._src.backends.registry import Implementation
 
 _CONFIGS = Path(__file__).parent.parent / "configs"
 
@@ -25,6 +28,21 @@ def add_config(parser: argparse.ArgumentParser, gpu: str, cpu: str) -> None:
         default=_CONFIGS / (gpu if jax.default_backend() == "gpu" else cpu),
         help=f"default: configs/{gpu}, or {cpu} with no GPU",
     )
+
+
+def add_cases(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, gpu="benchmark-gpu.toml", cpu="benchmark-cpu.toml")
+    parser.add_argument("--cases", nargs="+", metavar="NAME", help="run only these")
+    parser.add_argument("--implementation", choices=get_args(Implementation), help="jaxmask's")
+
+
+def chosen_cases(args: argparse.Namespace) -> list[Case]:
+    """By the flags of `add_cases`."""
+    cases = {case.name: case for case in read(Suite, args.config).cases}
+    for name in args.cases or ():
+        require(name in cases, f"there is no case {name}. The suite has {', '.join(cases)}.")
+    changes = {"implementation": args.implementation} if args.implementation else {}
+    return [dataclasses.replace(cases[name], **changes) for name in args.cases or cases]
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

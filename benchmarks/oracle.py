@@ -32,6 +32,15 @@ def expected(case: Case, operands: tuple[Array, ...]) -> tuple[Sample, ...]:
     return out, *gradients[:3], *(_last_group(case, x) for x in gradients[3:])
 
 
+def expected_with_tangent(
+    case: Case, operands: tuple[Array, ...], along: tuple[Array, ...]
+) -> tuple[Sample, Sample]:
+    """The output and its tangent, on the sample."""
+    qkv, moves = ([_sample(case, x) for x in arrays[:3]] for arrays in (operands, along))
+    each = jax.vmap(functools.partial(_attend, case))
+    return jax.jvp(functools.partial(each, *_picks(case)), qkv, moves)
+
+
 def errors(
     case: Case, got: tuple[Array, ...], want: tuple[Sample, ...], with_padding: bool | Array
 ) -> Float32[Array, " parts"]:

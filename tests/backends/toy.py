@@ -21,7 +21,7 @@ class Toy(Backend):
         return TileShape(inputs.visibility.q_len, inputs.visibility.kv_len)
 
     def passes(self, platform, reproducible):
-        return Passes(forward, backward, reference.score, lambda _: jnp.ones((1, 1, 1), "float32"))
+        return Passes(forward, backward, tangent, reference.score, unit)
 
 
 def forward(inputs):
@@ -46,6 +46,17 @@ def backward(inputs, saved):
 
     (_, lse), pull_back = jax.vjp(attend, inputs.query, inputs.key, inputs.value, saved.wanted)
     return pull_back((saved.d_out, jnp.zeros_like(lse) if saved.d_lse is None else saved.d_lse))
+
+
+def tangent(inputs, given):
+    def attend(query, key, value):
+        return reference.attend(inputs._replace(query=query, key=key, value=value))[:2]
+
+    return jax.jvp(attend, inputs[:3], given[:3])[1]
+
+
+def unit(scoring):
+    return jnp.ones((1, 1, 1), "float32")
 
 
 def pytest_configure():

@@ -87,6 +87,11 @@ def test_the_steps_of_a_ring_of_four(backend, ring_of_four, rule, options):
 
 
 @tiled_only
+def test_tangents_in_a_ring_of_four(backend, ring_of_four):
+    backend.check_tangents(RULE, backend.inputs(T, heads=2), sinks=data.normal(2))
+
+
+@tiled_only
 def test_a_gradient_on_lse_in_16_bits_in_a_ring_of_four(backend, ring_of_four):
     """Each block's dQ then holds a large multiple of the anchor, which only their sum loses."""
     x = data.inputs(jnp.bfloat16, T, heads=2, d_lse=True)

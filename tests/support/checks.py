@@ -59,6 +59,16 @@ def _run(x, mask, **options):
     return with_gradients(jm.attention, x, mask=mask, return_lse=True, **options)
 
 
+def with_tangents(operands, along, mask, score_fn=None, **options):
+    """Those of the output and the lse. `score_fn` is a `score_mods.ScoreMod`."""
+    options |= {"mask": mask, "score_fn": score_fn and score_fn.score_fn(), "return_lse": True}
+    return jax.jvp(functools.partial(jm.attention, **options), operands, along)[1]
+
+
+def directions(x):
+    return tuple(data.normal(*a.shape, seed=n, dtype=a.dtype) for n, a in enumerate(x[:3]))
+
+
 def dropout_pattern(shape, rate, rng, **options):
     """Which of `(*batch, heads, T, S)` pairs survive dropout, as the reference shows them."""
     *batch, heads, T, S = shape
@@ -140,6 +150,24 @@ class Backend:
                 self._assert_like_float32(name, result, exact, 200 * np.finfo(dtype).eps)
             else:
                 self._assert_like_dense(name, result, getattr(dense, name), right)
+
+    def check_tangents(self, rule, x, *, real=True, float32_bound=0, **options):
+        """The tokens that are not `real` hold NaN, and so do their tangents."""
+        given = x[:3], directions(x)
+        spoiled = jax.tree.map(lambda a: jnp.where(np.reshape(real, (-1, 1, 1)), a, np.nan), given)
+        run = quick_jit(with_tangents, static_argnames=STATIC_OPTIONS)
+        got = run(*spoiled, rule.mask(), implementation=self.name, **options)
+        self.assert_tangents(got, rule, x, float32_bound, **options)
+
+    def assert_tangents(self, got, rule, x, float32_bound=0, **options):
+        exact = oracle.tangents(x[:3], directions(x), **for_the_oracle(rule, x, **options))
+        bound = 0.01 if x.q.dtype.itemsize == 2 else float32_bound or 200 * np.finfo(np.float32).eps
+        for name, result, right in zip(("d_out", "d_lse"), got, exact, strict=True):
+            result = np.asarray(result, np.float64)
+            error = float(np.linalg.norm(result - right) / np.linalg.norm(right))
+            self.record_property(f"tangent_error[{self.name}, {x.q.dtype}]", error)
+            assert error <= bound, f"{name} is {error:.1e} off"
+            _assert_close(name, result, right, 2 * bound)
 
     def assert_gradients_within(self, bound, got, rule, x, **options):
         """Bounds the relative errors of dQ, dK and dV, in the Frobenius norm."""

@@ -8,6 +8,7 @@ import contextlib
 from unittest import mock
 
 import jax
+from jax._src import callback
 from jax._src.pallas.mosaic_gpu import core, primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
@@ -24,6 +25,7 @@ from jaxmask._src.backends.gpu.common import (
     tile_scheduler,
 )
 from jaxmask._src.backends.gpu.sm90 import dq_zeroing, wgmma
+from jaxmask._src.core import derivatives
 
 _copy = plgpu.copy_smem_to_gmem
 _SHARED = shared_memory.get_memory_space_idx(core.MemorySpace.SMEM)
@@ -167,6 +169,11 @@ def _only_in_shared_memory(method):
     return mock.patch.object(GPURaceDetectionState, method, checked)
 
 
+def _with_effects(*operands, of):
+    """A linear map's kernel is traced too late to declare that the interpreter has effects."""
+    return of.split(operands)[1], {callback._OrderedIOEffect}
+
+
 @contextlib.contextmanager
 def interpreted():
     gpu_callbacks.reset_gpu_interpret_mode_state()  # An earlier failure would linger.
@@ -183,6 +190,7 @@ def interpreted():
         _with_sums_for_each_consumer(tables.ByDistance),
         _with_sums_for_each_consumer(tables.Lookup),
         mock.patch.multiple(dq_zeroing, **_COUNTERS),
+        mock.patch.object(derivatives._linear, "abstract_eval", _with_effects),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
         # It cannot reshape a reference.
         mock.patch.object(layout, "bundled", lambda tables: (tables, lambda same: same)),

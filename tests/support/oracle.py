@@ -46,6 +46,18 @@ def attention(q, k, v, visible=True, *, d_out=None, d_lse=None, round_to=None, *
     return result._replace(out=out, dq=rounded(result.dq), dk=rounded(result.dk), dv=rounded(dv))
 
 
+def tangents(operands, along, visible=True, step=1e-6, **options):
+    """Of the output and the lse, as central differences."""
+    pairs = [
+        [np.asarray(x, np.float64) for x in pair] for pair in zip(operands, along, strict=True)
+    ]
+    after, before = (
+        attention(*(x + by * d for x, d in pairs), visible, **options) for by in (step, -step)
+    )
+    lses = (np.where(np.isneginf(x.lse), 0, x.lse) for x in (after, before))
+    return (after.out - before.out) / (2 * step), np.subtract(*lses) / (2 * step)
+
+
 class Scores:
     """`values` is `(*batch, heads, T, S)`. `score_fn` is a `score_mods.ScoreMod`."""
 

@@ -21,11 +21,11 @@ from tests.support import backends, data, rules, score_mods
 from tests.tools.fuzz import trial
 from tests.tools.fuzz.cases import Case, Sizes
 
-_BACKWARD = "backward_dkv", "backward_dq"
+_OF_BOTH = "forward", "decode", "scores", "tangent", "backward_dkv", "backward_dq"
 KERNELS = {
-    "pallas": {"forward", "decode", "combine", "scores", *_BACKWARD}
+    "pallas": {"combine", *_OF_BOTH}
     | {"backward_preprocess", "backward_postprocess", "backward_dkv_wide"},
-    "pallas_mma": {"combine", *(f"mma_{x}" for x in ("forward", "decode", "scores", *_BACKWARD))},
+    "pallas_mma": {"combine", *(f"mma_{x}" for x in _OF_BOTH)},
 }
 _SECONDS_TO_HANG = 600
 
@@ -35,7 +35,7 @@ def _case(implementation, dtype, sizes, rule, function="attention", **options):
     dtype = dtype if backends.serves(implementation, dtype, max(dim, value_dim)) else jnp.bfloat16
     shape = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "dim": dim}
     x = data.inputs(dtype, T, S, value_dim=value_dim, **shape)
-    if function != "attention":
+    if function == "masked_scores":
         x = x._replace(d_out=data.normal(*sizes.pairs))
     return Case(function, implementation, sizes, x, rule, None, options)
 
@@ -75,6 +75,7 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
         "tables": case(
             ((2,), 131, 270, 2, 1, 64, 64), causal, score_fn=score_mods.both_tables(heads=2)
         ),
+        "tangents": case(((3,), 777, 777, 8, 4, 128, 96), causal & rules.padding(real), "tangents"),
         "decode": case(
             ((3,), 3, 2345, 10, 2, 128, 128), rules.padding(kv_lengths=np.array([0, 2345, 1111]))
         ),

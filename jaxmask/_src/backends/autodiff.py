@@ -1,7 +1,8 @@
 """Turns a backend's hand-written passes into functions that JAX can transform.
 
 Attention's derivative is a linear map. Its transpose, which is all that a gradient needs, is the
-backward pass. The map itself, and the derivatives of both, are those of `any_order`.
+backward pass. Along queries, keys and values, the map itself is the tangent pass. All else, and the
+derivatives of both, are those of `any_order`.
 """
 
 import functools
@@ -26,6 +27,8 @@ from jaxmask._src.backends.protocol import (
     Passes,
     PerQuery,
     Scores,
+    TangentArgs,
+    Tangents,
 )
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.derivatives import linear, push, varied, with_derivatives_of
@@ -104,8 +107,13 @@ def _attend_jvp(passes: Passes, for_derivative: bool, primals: Any, tangents: An
 
         return function, _learned(inputs)
 
-    def apply(saved: Any, along: list[Any]) -> tuple[Array, Array]:
+    def pushed(saved: Any, along: list[Any]) -> tuple[Array, Array]:
         return push(*any_order_at(*saved), along)[1]
+
+    def apply(saved: Any, along: list[Any]) -> tuple[Array, Array]:
+        if any(is_moved[3:]):
+            return pushed(saved, along)
+        return with_derivatives_of(pushed, functools.partial(_tangent, passes))(saved, along)
 
     def slowly(saved: Any, cotangents: tuple[Any, Any]) -> list[Any]:
         results, pull_back = jax.vjp(*varied(*any_order_at(*saved), is_moved))
@@ -135,6 +143,14 @@ def _with(inputs: Inputs, query: Array, key: Array, value: Array, *rest: Array) 
     return Inputs(
         query, key, value, inputs.visibility, replace(scoring, score_mod=mod, sinks=sinks)
     )
+
+
+@default_promotion()
+def _tangent(passes: Passes, residuals: Any, along: list[Any]) -> Tangents:
+    inputs, attended = residuals
+    moves = zip(inputs[:3], along, strict=False)
+    dq, dk, dv = (jnp.zeros_like(x) if d is None else d for x, d in moves)
+    return varying(passes.tangent(inputs, TangentArgs(dq, dk, dv, attended)), attended[0])
 
 
 @default_promotion()

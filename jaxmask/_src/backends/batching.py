@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxmask._src.backends.protocol import Inputs, Passes, Scores
+from jaxmask._src.backends.protocol import BackwardArgs, Inputs, Passes, Scores
 from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.mesh import unvarying
@@ -28,8 +28,8 @@ def vmap_as_batch(passes: Passes, folded: Passes | None = None) -> Passes:
     def score(fill: float, inputs: Inputs) -> Scores:
         return _folding(*(functools.partial(x.score, fill) for x in both))(inputs)
 
-    forward, backward = _folding(*(x.forward for x in both)), _folding(*(x.backward for x in both))
-    return passes._replace(forward=forward, backward=backward, score=score)
+    forward, backward, tangent = map(_folding, *(x[:3] for x in both))
+    return passes._replace(forward=forward, backward=backward, tangent=tangent, score=score)
 
 
 def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,7 +63,7 @@ def _folding(run_pass: Callable[..., Any], run_folded: Callable[..., Any]) -> Ca
         folded = Inputs._make(map(fold_argument, inputs, inputs_mapped))
         results = _folding(run_folded, run_folded)(folded, *map(fold_argument, saved, saved_mapped))
         results = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), results)
-        if saved:
+        if saved and isinstance(saved[0], BackwardArgs):
             *gradients, more = results
             more = jax.tree.map(share_again, more, saved[0].wanted, saved_mapped[0].wanted)
             results = *gradients, more

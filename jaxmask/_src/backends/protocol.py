@@ -29,6 +29,7 @@ Scores: TypeAlias = Float[Array, "batch heads T S"]
 # One for each of `ScoreMod.arrays`, or None where no gradient is wanted.
 ArrayGradients: TypeAlias = tuple[Array | None, ...]
 Gradients: TypeAlias = tuple[Query, Key, Value, ArrayGradients]
+Tangents: TypeAlias = tuple[Output, PerQuery]  # Of the output and the lse.
 
 
 class Inputs(NamedTuple):
@@ -85,9 +86,19 @@ class BackwardArgs(NamedTuple):
         return dq - drift[..., None] * keys_at(keys, self.correction.anchors)
 
 
+class TangentArgs(NamedTuple):
+    """What the pass for `jvp` needs: the operands' tangents, and the forward pass's results."""
+
+    dq: Query
+    dk: Key
+    dv: Value
+    attended: Attended
+
+
 class Passes(NamedTuple):
     forward: Callable[[Inputs], Attended]
     backward: Callable[[Inputs, BackwardArgs], Gradients]
+    tangent: Callable[[Inputs, TangentArgs], Tangents]
     score: Callable[[float, Inputs], Scores]  # Scaled and capped, and this number where hidden.
     unit: Callable[[Scoring], Array]  # Of the row maxes. It broadcasts to them.
 
@@ -176,7 +187,11 @@ def checked(passes: Passes) -> Passes:
         dq = jax.ShapeDtypeStruct(x.query.shape, saved.dq_dtype(x.query))
         return _as((dq, x.key, x.value, saved.wanted), passes.backward(x, saved))
 
-    return passes._replace(forward=forward, backward=backward)
+    def tangent(x: Inputs, given: TangentArgs) -> Any:
+        out, normaliser, _ = given.attended
+        return _as((out, normaliser.log_sum), passes.tangent(x, given))
+
+    return passes._replace(forward=forward, backward=backward, tangent=tangent)
 
 
 def _as(expected: Any, results: Any) -> Any:

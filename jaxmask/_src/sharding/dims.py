@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array
 
 from jaxmask._src.backends.correction import Correction
-from jaxmask._src.backends.protocol import BackwardArgs, Inputs, Normaliser
+from jaxmask._src.backends.protocol import BackwardArgs, Inputs, Normaliser, TangentArgs
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 from jaxmask._src.terms.terms import Term
@@ -28,11 +28,11 @@ class Dims:
         return cls(tuple(None if n == 1 else name for n, name in zip(x.shape, names, strict=True)))
 
 
-def of_arguments(inputs: Inputs, *saved: BackwardArgs) -> tuple[Any, ...]:
+def of_arguments(inputs: Inputs, *saved: BackwardArgs | TangentArgs) -> tuple[Any, ...]:
     query, key, value, visibility, scoring = inputs
     key, value = jax.tree.map(lambda x: Dims.of(x, "batch", "keys", "kv_heads"), (key, value))
     named = Inputs(_of_query(query), key, value, _of_visibility(visibility), _of_scoring(scoring))
-    return named, *(_of_saved(x, named.scoring) for x in saved)
+    return named, *(_of_saved(x, named) for x in saved)
 
 
 def of_forward(inputs: Inputs) -> tuple[Dims, Normaliser, Correction | None]:
@@ -45,6 +45,11 @@ def of_forward(inputs: Inputs) -> tuple[Dims, Normaliser, Correction | None]:
 def of_backward(inputs: Inputs, saved: BackwardArgs) -> tuple[Any, ...]:
     named, of_saved = of_arguments(inputs, saved)
     return named.query, named.key, named.value, of_saved.wanted
+
+
+def of_tangents(inputs: Inputs, _: TangentArgs) -> tuple[Dims, Dims]:
+    out: Dims = _of_query(inputs.query)
+    return out, Dims(out.names[:3])
 
 
 def of_scores(inputs: Inputs) -> Dims:
@@ -88,8 +93,10 @@ def _of_scoring(scoring: Scoring) -> Scoring:
     return jax.tree.map(lambda x: x if isinstance(x, Dims) else Dims.of(x, "batch"), named)
 
 
-def _of_saved(saved: BackwardArgs, named: Scoring) -> BackwardArgs:
-    of_arrays: Any = named.score_mod.arrays if named.score_mod else ()
+def _of_saved(saved: BackwardArgs | TangentArgs, named: Inputs) -> BackwardArgs | TangentArgs:
+    if isinstance(saved, TangentArgs):
+        return TangentArgs(*named[:3], jax.tree.map(_of_query, saved.attended))
+    of_arrays: Any = named.scoring.score_mod.arrays if named.scoring.score_mod else ()
     wanted = tuple(
         None if x is None else Dims.of(x, "batch", *dims.names[1:])  # `vmap` may have widened it.
         for x, dims in zip(saved.wanted, of_arrays, strict=True)

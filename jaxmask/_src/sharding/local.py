@@ -13,7 +13,14 @@ from jaxtyping import Array, Int32
 
 from jaxmask._src.backends import protocol
 from jaxmask._src.backends.correction import Correction, keys_at, refined, remainder_of
-from jaxmask._src.backends.protocol import Attended, Gradients, Inputs, Normaliser, with_sink
+from jaxmask._src.backends.protocol import (
+    Attended,
+    Gradients,
+    Inputs,
+    Normaliser,
+    Tangents,
+    with_sink,
+)
 from jaxmask._src.core.arrays import accumulator_dtype
 from jaxmask._src.sharding.blocks import Block, may_show_a_pair
 from jaxmask._src.sharding.dims import Dims
@@ -126,6 +133,36 @@ class Shard(NamedTuple):
         dims, keys = ((x._replace(value=None, scoring=None),) for x in (self.given[0], inputs))
         zeros = jnp.zeros(inputs.query.shape, inputs.query.dtype)
         return Ring(self.split, dims, keys).fold(visit, zeros, self.giving[0])
+
+    def tangent(self, inputs: Inputs, given: protocol.TangentArgs) -> Tangents:
+        moves = self._own_heads(inputs._replace(key=given.dk, value=given.dv))
+        inputs, given = self._own_heads(inputs), given._replace(dk=moves.key, dv=moves.value)
+        if not (self.split.queries or self.split.keys):
+            return self.passes.tangent(inputs, given)
+
+        (out, known, correction), unit = given.attended, self.passes.unit(inputs.scoring)
+
+        def visit(totals: Any, _: Block, inputs: Inputs, given: protocol.TangentArgs) -> Any:
+            """A block attends by itself, and counts with its share of the weights."""
+
+            def with_share() -> Any:
+                alone = inputs._replace(scoring=replace(inputs.scoring, sinks=None))
+                corrected = replace(alone.scoring, wants_correction=correction is not None)
+                attended = out, own, _ = self.passes.forward(alone._replace(scoring=corrected))
+                d_out, d_lse = self.passes.tangent(alone, given._replace(attended=attended))
+                level = (own.row_max - known.row_max) * unit + own.log_sum - known.log_sum
+                share = jnp.where(own.log_sum == -jnp.inf, 0, jnp.exp(level))[..., None]
+                parts = d_out + d_lse[..., None] * out, out, d_lse[..., None]
+                return tuple(x + share * part for x, part in zip(totals, parts, strict=True))
+
+            return lax.cond(may_show_a_pair(inputs.visibility), with_share, lambda: totals)
+
+        zeros = jnp.zeros(out.shape, known.log_sum.dtype)
+        ring, dims = Ring(self.split, self.given, (inputs, given)), self.giving[0]
+        totals = ring.fold(visit, (zeros, zeros, zeros[..., :1]), (dims,) * 3)
+        axes = self.split.sharing(dims)
+        moved, whole, d_lse = lax.psum(totals, axes) if axes else totals
+        return (moved - d_lse * whole).astype(out.dtype), d_lse[..., 0]
 
     def score(self, fill: float, inputs: Inputs) -> Array:
         """The keys must not be split."""

@@ -24,6 +24,7 @@ Run: TypeAlias = Callable[..., Any]
 _DIMS_OF_RESULTS = {
     "forward": dims.of_forward,
     "backward": dims.of_backward,
+    "tangent": dims.of_tangents,
     "score": dims.of_scores,
 }
 
@@ -59,6 +60,7 @@ def _replaced(passes: Passes, run: Run) -> Passes:
     return passes._replace(
         forward=functools.partial(run, "forward", ()),
         backward=functools.partial(run, "backward", ()),
+        tangent=functools.partial(run, "tangent", ()),
         score=lambda fill, inputs: run("score", (fill,), inputs),
     )
 

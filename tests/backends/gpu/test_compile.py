@@ -81,6 +81,17 @@ def assemble_training(dim, make_mask, options, kv_heads=8):
     return assemble(forward_and_backward, q, kv, kv, q, make_mask())
 
 
+def test_a_jvp_is_two_kernels_without_spills():
+    def jvp(*operands):
+        def attend(q, k, v):
+            return jm.attention(q, k, v, jm.causal(), implementation="pallas")
+
+        return jax.jvp(attend, operands[:3], operands[3:])
+
+    x = jax.ShapeDtypeStruct((2, TOKENS, 2, 128), jnp.bfloat16)
+    assert_fast(assemble(jvp, *[x] * 6), kernels=2)
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_scores_are_one_kernel_without_spills(dim):
     def scores(q, k):

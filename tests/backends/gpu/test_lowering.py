@@ -34,7 +34,7 @@ def test_the_portable_kernels_leave_room_for_mosaics_own_byte(monkeypatch, kibib
         def attend(q):
             return jm.attention(q, x, x, implementation="pallas_mma").sum()
 
-        return jax.grad(attend)(x), attend(x[:, :1])
+        return jax.grad(attend)(x), jax.jvp(attend, (x,), (x,)), attend(x[:, :1])
 
     monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.backend._room", lambda: kibibytes << 10)
     jax.clear_caches()

@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize("kibibytes", sorted({room for _, room in cards.CARDS.values()}))
 def test_all_heads_have_tiles_to_256_dims_and_in_float32_to_128(kibibytes):
-    tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq
+    tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq, tiles.tangent
     for itemsize, *rest in itertools.product((2, 4), (False, True), (1, TOKENS)):
         for dims in itertools.product(range(16, 512 // itemsize + 1, 16), repeat=2):
             heads = tiles.Heads(*dims, itemsize, *rest).for_backward()

@@ -9,7 +9,7 @@ import numpy as np
 import jaxmask as jm
 from tests.support import oracle
 from tests.support.backends import always_tiled, needs_cuda
-from tests.support.checks import dropout_pattern, with_gradients
+from tests.support.checks import directions, dropout_pattern, with_gradients, with_tangents
 from tests.support.compiling import quick_jit
 from tests.tools.fuzz import noise
 
@@ -49,6 +49,9 @@ def program(case):
         if rate := options.get("dropout_rate"):
             shared = {"broadcast_dropout": "broadcast_dropout" in options}
             kept = dropout_pattern(case.sizes.pairs, rate, options["dropout_rng"], **shared)
+        if case.function == "tangents":
+            options |= {"implementation": case.implementation}
+            return oracle.Result(*with_tangents(x[:3], directions(case.x), mask, **options)), kept
         attend = _FUNCTIONS[case.function]
         results = with_gradients(
             attend, x, mask=mask, implementation=case.implementation, **options
@@ -69,8 +72,7 @@ _FUNCTIONS = {
 
 
 def judge(case, got, kept):
-    expect = _expected_attention if case.function == "attention" else _expected_scores
-    exact, noises = expect(case, kept)
+    exact, noises = _EXPECTED[case.function](case, kept)
     if needs_cuda(case.implementation) and case.x.q.dtype == np.float32:
         noises = jax.tree.map(lambda x: x * (noise.TERMS_ERROR / noise.FLOAT32_ERROR), noises)
     errors = []
@@ -111,10 +113,26 @@ def _expected_scores(case, _):
     return exact._replace(out=filled), noises
 
 
+def _expected_tangents(case, _):
+    """Only the stress run has these, without options. Their noise is that of the largest."""
+    exact = oracle.Result(*oracle.tangents(case.x[:3], directions(case.x), case.visible))
+    unit = noise.FLOAT32_ERROR if case.x.q.dtype == np.float32 else 2.0**-9
+    return exact, jax.tree.map(lambda x: np.full_like(x, unit * abs(x).max()), exact)
+
+
+_EXPECTED = {
+    "attention": _expected_attention,
+    "masked_scores": _expected_scores,
+    "tangents": _expected_tangents,
+}
+
+
 def _dtype_of(name, case):
     if name == "dbias":
         return case.options["bias"].dtype
-    is_like_operands = name in ("dq", "dk", "dv") or (name, case.function) == ("out", "attention")
+    is_like_operands = name in ("dq", "dk", "dv") or (
+        name == "out" and case.function != "masked_scores"
+    )
     return case.x.q.dtype if is_like_operands else np.dtype(np.float32)
 
 

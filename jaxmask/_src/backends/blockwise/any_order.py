@@ -11,7 +11,14 @@ from jaxmask._src.backends.blockwise.algorithms import by_head, mix, scaled_prod
 from jaxmask._src.backends.blockwise.tile_sum import Kind, TileSum
 from jaxmask._src.backends.blockwise.tiles import Tile, Tiling, blockwise_tile, join
 from jaxmask._src.backends.padding import without_padding_tokens
-from jaxmask._src.backends.protocol import Inputs, Normaliser, Output, PerQuery
+from jaxmask._src.backends.protocol import (
+    Inputs,
+    Normaliser,
+    Output,
+    PerQuery,
+    TangentArgs,
+    Tangents,
+)
 from jaxmask._src.core.arrays import accumulator_dtype, default_promotion
 from jaxmask._src.core.mesh import unvarying
 from jaxmask._src.core.modes import sealed
@@ -58,6 +65,13 @@ def attend(platform: str, inputs: Inputs, known: Normaliser) -> tuple[Output, Pe
     total = jnp.where(total == 0, 1, total)
     out = jnp.where(is_empty[..., None], 0, out / total[..., None])
     return out.astype(dtype), jnp.where(is_empty, -jnp.inf, lse + jnp.log(total))
+
+
+def tangent(platform: str, inputs: Inputs, given: TangentArgs) -> Tangents:
+    def of_operands(*operands: Array) -> tuple[Output, PerQuery]:
+        return attend(platform, Inputs._make([*operands, *inputs[3:]]), given.attended[1])
+
+    return jax.jvp(of_operands, inputs[:3], given[:3])[1]
 
 
 def _weighted(tile: Tile, scoring: Scoring, parts: list[Array]) -> list[Array]:

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 
 from jaxmask._src.backends.blockwise.algorithms import backward, forward, score
+from jaxmask._src.backends.blockwise.any_order import tangent
 from jaxmask._src.backends.blockwise.tiles import blockwise_tile
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes
 from jaxmask._src.core.symbolic import at_most
@@ -28,5 +29,5 @@ class Blockwise(Backend):
         return {blockwise_tile(platform, visibility)}
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
-        bound = (functools.partial(run, platform) for run in (forward, backward, score))
+        bound = (functools.partial(run, platform) for run in (forward, backward, tangent, score))
         return Passes._make([*bound, lambda x: jnp.ones_like(x.scale(3), jnp.float32)])

@@ -45,9 +45,16 @@ def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int = 0)
     return pad_axis(pad_axis(x, 3, dim or padded_dim(x)), 1, max(tile, round_up(x.shape[1], 8)))
 
 
-def by_head(x: Shaped[Array, "batch T heads"]) -> Shaped[Array, "batch heads tokens"]:
-    """In whole tiles of any backward kernel."""
-    return pad_axis(x.swapaxes(1, 2), 2, round_up(x.shape[1], LONGEST_TILE))
+def in_whole_tiles(x: Shaped[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:
+    """For loads into registers, which check no bounds."""
+    return pad_axis(pad_axis(x, 3, dim), 1, round_up(x.shape[1], tile))
+
+
+def by_head(
+    x: Shaped[Array, "batch T heads"], tile: int = LONGEST_TILE
+) -> Shaped[Array, "batch heads tokens"]:
+    """In whole tiles, by default of any backward kernel."""
+    return pad_axis(x.swapaxes(1, 2), 2, round_up(x.shape[1], tile))
 
 
 def laid_out(scoring: Scoring, shape: TileShape) -> Scoring:

@@ -16,8 +16,9 @@ from jaxmask._src.backends.gpu.common import fragments, layout
 from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref, load_per_column
 from jaxmask._src.backends.gpu.common.scorer import FAR, LOG2_E, LOWEST, Scorer
 from jaxmask._src.backends.gpu.common.tile import Tile
-from jaxmask._src.backends.protocol import BackwardArgs
+from jaxmask._src.backends.protocol import BackwardArgs, Normaliser
 from jaxmask._src.core.arrays import Where
+from jaxmask._src.scores.scoring import Scoring
 
 # A weight is `exp2((score - shift) * to_level - level)`. The shift is a row max that is `FAR`, and
 # 0 for any other. If a tile has none that is, its shifts are left out, and stored as infinite.
@@ -89,6 +90,14 @@ def levels(
         shift = jnp.where(any_is, jnp.where(is_far, row_max, 0), shift)
     log_sum = log_sum - math.log(scorer.gain) if scorer.drops else log_sum
     return level + log_sum * LOG2_E, shift
+
+
+def levels_in_tiles(normaliser: Normaliser, scoring: Scoring, tile: int) -> tuple[Array, Array]:
+    """`levels` outside a kernel, as `(batch, heads, T)`."""
+    row_max, log_sum = (layout.by_head(x, tile) for x in normaliser)
+    scorer = Scorer(scoring, jnp.arange(len(row_max), dtype=jnp.int32)[:, None, None])
+    sizes = sizes_of_maxes(row_max, log_sum).reshape(*row_max.shape[:2], -1, tile)
+    return levels(row_max, log_sum, lambda: sizes.max(3).repeat(tile, 2), scorer)
 
 
 def delta(d_out: Ref, out: Ref, remainder: Ref) -> Float[Array, "rows"]:

@@ -10,7 +10,15 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.support import MOST_DECODED_QUERIES
 from jaxmask._src.backends.gpu.common.tables import ByDistance, Lookup
-from jaxmask._src.backends.protocol import Attended, BackwardArgs, Gradients, Inputs, Passes
+from jaxmask._src.backends.protocol import (
+    Attended,
+    BackwardArgs,
+    Gradients,
+    Inputs,
+    Passes,
+    TangentArgs,
+    Tangents,
+)
 from jaxmask._src.core.mesh import varying
 from jaxmask._src.scores.score_mod import ScoreMod
 from jaxmask._src.scores.untabling import Term, Untabled, untabled
@@ -36,7 +44,11 @@ def with_tables(passes: Passes) -> Passes:
         pulled = dict(zip(moved, call.pull_back(moved, gradients), strict=True))
         return dq, dk, dv, tuple(map(pulled.get, range(len(saved.wanted))))
 
-    return passes._replace(forward=forward, backward=backward)
+    def tangent(inputs: Inputs, given: TangentArgs) -> Tangents:
+        call = _Call.of(inputs, is_dense=False)
+        return passes.tangent(inputs if call is None else call.restated(), given)
+
+    return passes._replace(forward=forward, backward=backward, tangent=tangent)
 
 
 class _Call(NamedTuple):

@@ -21,6 +21,8 @@ from jaxmask._src.backends.protocol import (
     Passes,
     Request,
     Scores,
+    TangentArgs,
+    Tangents,
 )
 from jaxmask._src.backends.stored import Stored
 from jaxmask._src.core.arrays import pad_axis, round_up
@@ -49,7 +51,7 @@ class Portable(Backend):
         if obstacle := support.why_not(request):
             return obstacle
         heads = Heads(request.dim, request.value_dim, dtype.itemsize, is_light=False, reach=0)
-        tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq
+        tables = tiles.forward, tiles.decode, tiles.backward_dkv, tiles.backward_dq, tiles.tangent
         if not all(table(heads.for_backward(), _room()) for table in tables):
             return f"{dtype} heads of {heads.widest} dims do not fit this card's shared memory"
         return None
@@ -75,8 +77,8 @@ class Portable(Backend):
         from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
         from jaxmask._src.backends.gpu.common.table_passes import with_tables
 
-        passes = Passes(_forward, functools.partial(_backward, reproducible), _score, unit_of_maxes)
-        return with_tables(passes)
+        backward = functools.partial(_backward, reproducible)
+        return with_tables(Passes(_forward, backward, _tangent, _score, unit_of_maxes))
 
 
 def _heads(inputs: Inputs) -> Heads:
@@ -117,8 +119,11 @@ def _aligned(inputs: Inputs) -> Inputs:
         if all(x.shape[3] % max(8, 16 // key.data.dtype.itemsize) == 0 for x in operands[1:]):
             return stored.with_unseen_as_padding(inputs)
         return _aligned(stored.as_arrays(inputs, is_dense=False))
-    operands = jax.tree.map(lambda x: pad_axis(x, 3, round_up(x.shape[3], 8)), operands)
-    return Inputs._make([*operands, *inputs[3:]])
+    return Inputs._make([*_padded(operands), *inputs[3:]])
+
+
+def _padded(operands: tuple[Array, ...]) -> tuple[Array, ...]:
+    return jax.tree.map(lambda x: pad_axis(x, 3, round_up(x.shape[3], 8)), operands)
 
 
 def _forward(inputs: Inputs) -> Attended:
@@ -147,6 +152,15 @@ def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradie
     *padded, d_arrays = backward(_aligned(inputs), saved, *tilings, reproducible=reproducible)
     dq, dk, dv = (d[..., : x.shape[3]] for d, x in zip(padded, inputs[:3], strict=True))
     return dq, dk, dv, d_arrays
+
+
+def _tangent(inputs: Inputs, given: TangentArgs) -> Tangents:
+    from jaxmask._src.backends.gpu.sm80.tangent import tangent
+
+    padded = TangentArgs._make([*_padded(given[:3]), given.attended])
+    tiling = _tiling(tiles.tangent, _heads(inputs).for_forward())
+    d_out, d_lse = tangent(_aligned(inputs), padded, tiling)
+    return d_out[..., : inputs.value.shape[3]], d_lse
 
 
 def _score(fill: float, inputs: Inputs) -> Scores:

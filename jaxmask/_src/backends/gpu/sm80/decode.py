@@ -14,17 +14,18 @@ from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
-from jaxmask._src.backends.gpu.sm80 import stores
+from jaxmask._src.backends.gpu.sm80 import stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.forward import Attention
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling, decoded_rows
 from jaxmask._src.backends.protocol import Attended, Inputs
 from jaxmask._src.core.arrays import tile_count
-from jaxmask._src.planning.block_list import TileShape
+from jaxmask._src.planning.block_list import TileShape, column_tile
 from jaxmask._src.scores.scoring import Scoring
 
 _TURN = 0
+_WAYS = 1
 
 
 class _Refs(NamedTuple):
@@ -49,7 +50,7 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         queries=buffer(decoded_rows(call.packing.rows), tiling.width(k), dtype=k.dtype),
         stream=KeyStream.of(tiling, k, v),
         scoring=call.scoring,
-        partials=Partials.of((batch, kv_heads, splits), rows, v.shape[3], scoring),
+        partials=Partials.of((batch, kv_heads, splits * _WAYS), rows, v.shape[3], scoring),
     )
 
     def body(refs: _Refs) -> None:
@@ -60,11 +61,26 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         own = Copy(refs.q.at[item.where], first_row, contents(refs.queries))
         if _TURN:
             first_row -= (lax.div(lax.axis_index("block"), jnp.int32(132)) * _TURN & 3) * 16
-        tile = Tile(item.where, first_row, jnp.int32(0), tiling.columns, False, call.packing.group)
+        width = tiling.columns // _WAYS
+        if _WAYS > 1:
+            way = threads.warp()
+            first_row, part = first_row - 16 * way, (*item.where, split * _WAYS + way)
+        tile = Tile(item.where, first_row, jnp.int32(0), width, False, call.packing.group)
         attention = Attention(own.destination, [tile], block_list, Scorer(refs.scoring, sequence))
         has_rows = attention.has_rows(call.packing.rows)
         pipeline = refs.stream.pipeline(block_list, real, item, kv_heads, [own], steps)
-        ((softmax, sums),) = pipeline.run(attention.for_rows(has_rows), attention.start(v, tiling))
+
+        def step(walk, bands, prefetch, *tiles):
+            column = column_tile(walk.entry) * _WAYS + way
+            walk = walk._replace(entry=(column << 3) | (walk.entry & 7))
+            prefetch()
+            return attention.step(
+                walk, bands, lambda: None, *(x.at[pl.ds(way * width, width)] for x in tiles)
+            )
+
+        ((softmax, sums),) = pipeline.run(
+            step if _WAYS > 1 else attention.for_rows(has_rows), attention.start(v, tiling)
+        )
 
         @pl.when(has_rows)
         def _() -> None:

@@ -42,7 +42,7 @@ _MOST_SUMS = 64 * 32  # That a warp holds beside dK or dV.
 
 
 def dots(
-    left: Ref, right: Ref, start: Bands | None = None, *, is_whole: bool = False
+    left: Bands | Ref, right: Ref, start: Bands | None = None, *, is_whole: bool = False
 ) -> list[Float[Array, "rows columns"]]:
     """`start + left @ right.T`. If it `is_whole`, float32 takes all four products of its terms."""
     start = start or [fragments.matrix_of(0, right.shape[0])] * tile_count(left.shape[0], ROWS)

@@ -17,16 +17,14 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.correction import SMALLEST_REFINED, rounded, spare_bits
-from jaxmask._src.backends.gpu.common import query_stats
+from jaxmask._src.backends.gpu.common import layout, query_stats
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.intrinsics import INPUT, REF, inline, run, scalar
 from jaxmask._src.backends.gpu.common.query_stats import MINUS_DELTA, STATS
-from jaxmask._src.backends.gpu.common.scorer import Scorer
 from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy
 from jaxmask._src.backends.gpu.sm80.threads import Memory, Number, address, value
 from jaxmask._src.backends.protocol import BackwardArgs
-from jaxmask._src.core.arrays import pad_axis, round_up
 from jaxmask._src.scores.scoring import Scoring
 
 # A `DqWriter` gets the anchors too, as floats, and the true sums unless they are zero.
@@ -39,24 +37,20 @@ def make_stats(
     """In whole tiles. With the work `on_chip`, `MINUS_DELTA` has only the lse's gradient."""
 
     def by_head(x: Array) -> Array:
-        return pad_axis(x.swapaxes(1, 2).astype(jnp.float32), 2, round_up(x.shape[1], tile))
+        return layout.by_head(x, tile).astype(jnp.float32)
 
-    def greatest(sizes: Array) -> Array:
-        return sizes.reshape(*sizes.shape[:2], -1, tile).max(3).repeat(tile, 2)
-
-    scorer = Scorer(scoring, jnp.arange(len(saved.out), dtype=jnp.int32)[:, None, None])
-    row_max, log_sum = map(by_head, saved.normaliser)
-    sizes = query_stats.sizes_of_maxes(row_max, log_sum)
-    level, shift = query_stats.levels(row_max, log_sum, lambda: greatest(sizes), scorer)
+    level, shift = query_stats.levels_in_tiles(saved.normaliser, scoring, tile)
     if not on_chip:
         # Fused into the stack, the sum would be a loop in each thread, and twenty times as slow.
         minus_delta, more = by_head(-lax.optimization_barrier(_as_multiplied(saved).delta())), []
     else:
         assert saved.correction is not None
         d_lse = 0 if saved.d_lse is None else by_head(saved.d_lse)
-        minus_delta = jnp.where(log_sum == -jnp.inf, 0, d_lse).astype(jnp.float32)
+        minus_delta = jnp.where(by_head(saved.normaliser.log_sum) == -jnp.inf, 0, d_lse).astype(
+            jnp.float32
+        )
         more = [*map(by_head, jax.tree.leaves((saved.correction.anchors, saved.true_sums)))]
-    return jnp.stack([minus_delta * (1 / scorer.gain), level, shift, *more], axis=2)
+    return jnp.stack([minus_delta * (1 / scoring.gain), level, shift, *more], axis=2)
 
 
 def _as_multiplied(saved: BackwardArgs) -> BackwardArgs:

@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.backends.gpu.common.fragments import MATRIX, PER_ROW, ROWS
 from jaxmask._src.backends.gpu.common.intrinsics import (
@@ -17,6 +17,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     inline,
     run,
     strides,
+    thread_in_block,
 )
 
 # These are Mosaic's own values. A `Number` is a scalar that has Python's operators.
@@ -95,6 +96,11 @@ def run_if(condition: Number | None, ptx: str, *operands: Register) -> None:
 
 def emit(ptx: str) -> None:
     inline(lambda _: run(ptx) and None, ())()
+
+
+def warp() -> Int32[Array, ""]:
+    """Its place in the block. A branch on this must hold no barrier."""
+    return inline(lambda _: thread_in_block() >> 5, (), SCALAR)()
 
 
 def meet() -> None:

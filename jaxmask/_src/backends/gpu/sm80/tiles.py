@@ -196,6 +196,16 @@ def backward_dq(heads: Heads, room: int) -> Tiling | None:
     return _first(heads.suiting(options), needs, room)
 
 
+def tangent(heads: Heads, room: int) -> Tiling | None:
+    columns = (32, 16) if heads.size <= 256 else (16,)
+    options = [Tiling(w, 1, n, stages) for stages in (2, 1) for w in (2, 1) for n in columns]
+
+    def needs(x: Tiling) -> int:
+        return heads.room(x.rows, heads.dim) + 2 * heads.streamed_room(x)
+
+    return _first(heads.suiting(options), needs, room)
+
+
 def _first(options: list[Tiling], needs: Callable[[Tiling], int], room: int) -> Tiling | None:
     """The first that puts two warpgroups on a multiprocessor, or else the first that fits."""
     # Mosaic declares one more byte, so a tile that filled the room would compile, but not launch.

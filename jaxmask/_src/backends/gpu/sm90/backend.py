@@ -42,8 +42,8 @@ class Hopper(Backend):
     def passes(self, platform: str, reproducible: bool) -> Passes:
         from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
         from jaxmask._src.backends.gpu.common.table_passes import with_tables
-        from jaxmask._src.backends.gpu.sm90 import backward, forward, scores
+        from jaxmask._src.backends.gpu.sm90 import backward, forward, scores, tangent
 
         gradients = functools.partial(backward.backward, reproducible=reproducible)
-        passes = Passes(forward.forward, gradients, scores.score, unit_of_maxes)
+        passes = Passes(forward.forward, gradients, tangent.tangent, scores.score, unit_of_maxes)
         return with_tables(passes)

@@ -25,21 +25,31 @@ class KeyStream(NamedTuple):
     keys: Pipeline
     entries: Ref  # For each slot of `keys`.
     values: Any
+    tangents: tuple[Ref, ...]  # Of `k` and `v`, if any. Each shares its primal's slots.
 
     @classmethod
     def of(
-        cls, k: Ref, v: Ref, width: int, readers: int, most_stages: int = 4, room: int = 128 << 10
+        cls,
+        k: Ref,
+        v: Ref,
+        width: int,
+        readers: int,
+        most_stages: int = 4,
+        room: int = 128 << 10,
+        tangents: tuple[Ref, ...] = (),
     ) -> "KeyStream":
         """With as many stages as fit in `room` bytes. The keys get two at least."""
-        dims = k.shape[3] + (0 if v is None else v.shape[3])
+        copies = 2 if tangents else 1
+        dims = copies * (k.shape[3] + (0 if v is None else v.shape[3]))
         fitting = room // (width * dims * k.dtype.itemsize)
         stages = min(1 << (max(fitting, 2).bit_length() - 1), most_stages)
 
         def pipeline(x: Array, stages: int) -> Pipeline:
-            return Pipeline.of(matrices((stages, width, x.shape[3]), x.dtype), readers=readers)
+            buffer = matrices((stages, width, x.shape[3]), x.dtype)
+            return Pipeline.of(*[buffer] * copies, readers=readers)
 
         values = None if v is None else pipeline(v, min(stages, fitting))
-        return cls(k, v, pipeline(k, stages), plgpu.SMEM((stages,), jnp.int32), values)
+        return cls(k, v, pipeline(k, stages), plgpu.SMEM((stages,), jnp.int32), values, tangents)
 
     def entry(self, step: Array) -> Array:
         return self.entries[self.keys.slot(step)]
@@ -56,10 +66,10 @@ class KeyStream(NamedTuple):
             following = block_list.advance(item.where, item.tile, cursor)
             self.keys.acquire(step)
             self.entries[self.keys.slot(step)] = cursor.entry
-            self.keys.fill(step, self.k.at[tile])
+            self.keys.fill(step, *(x.at[tile] for x in (self.k, *self.tangents[:1])))
             if self.v is not None:
                 self.values.acquire(step)
-                self.values.fill(step, self.v.at[tile])
+                self.values.fill(step, *(x.at[tile] for x in (self.v, *self.tangents[1:])))
             return following
 
         lax.fori_loop(*steps, load, start)

@@ -86,6 +86,11 @@ def backward_dq_tile(kind: Kind) -> tuple[TileShape, int]:
     return _side_by_side(2, 64, kind)
 
 
+def tangent_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
+    # Every operand has a tangent, so two stages of these fill shared memory.
+    return _side_by_side(2, 64 if dim <= 128 else 32 if dim <= 192 else 16, kind)
+
+
 def _side_by_side(consumers: int, keys: int, kind: Kind) -> tuple[TileShape, int]:
     heads = math.gcd(consumers, kind.group)
     return TileShape(64 * consumers // heads, keys), heads

@@ -1,0 +1,140 @@
+"""The kernel for `jvp`: five MMAs a tile give the output's tangent, once the output is known."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxmask._src.backends.gpu.common import layout
+from jaxmask._src.backends.gpu.common.fragments import (
+    MATRIX,
+    ROWS,
+    Ref,
+    transposed,
+)
+from jaxmask._src.backends.gpu.common.launch import launch
+from jaxmask._src.backends.gpu.common.scorer import needs_exact_math
+from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile_mask import TileMask, load_span
+from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
+from jaxmask._src.backends.gpu.common.tile_tangent import RowTotals, TangentRefs
+from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
+from jaxmask._src.backends.gpu.sm90.persistent import ItemQueue, PersistentScheduler, Share
+from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, send, staging_for
+from jaxmask._src.backends.gpu.sm90.tiles import Kind, tangent_tile
+from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
+from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
+from jaxmask._src.backends.padding import without_padding
+from jaxmask._src.backends.protocol import Inputs, TangentArgs, Tangents
+from jaxmask._src.planning.block_list import BlockList, column_tile
+
+_HELD = 1
+_EARLY = False
+
+
+class _Refs(NamedTuple):
+    own: tuple[Ref, Ref]  # The queries and their tangent.
+    queue: ItemQueue
+    stream: KeyStream
+    block_list: BlockList
+    known: TangentRefs
+    d_out: Ref
+    staging: Ref
+
+
+def tangent(inputs: Inputs, given: TangentArgs) -> Tangents:
+    query, key, value, visibility, scoring = inputs
+    dim, value_dim = layout.padded_dim(key), layout.padded_dim(value)
+    kind = Kind.of(visibility, query.shape[2] // key.shape[2], scoring.is_plain)
+    shape, together = tangent_tile(max(dim, value_dim), kind)
+    q, dq = (layout.tileable(x, ROWS) for x in (query, given.dq))
+    values = (without_padding(x, visibility.by_key) for x in (value, given.dv))
+    k, dk, v, dv = (layout.tileable(x, shape.columns) for x in (key, given.dk, *values))
+    block_list = visibility.block_list(shape)
+    order = TileScheduler.of(q, k, block_list, together)
+    refs = _Refs(
+        own=(q, dq),
+        queue=ItemQueue.of([q, dq], dim + value_dim, CONSUMERS),
+        stream=KeyStream.of(
+            k, v, shape.columns, CONSUMERS, 2 if dim > 64 else 4, tangents=(dk, dv)
+        ),
+        block_list=block_list,
+        known=TangentRefs.of(given.attended, scoring, shape, value_dim),
+        d_out=layout.output_like(q).update(shape=(*q.shape[:3], value_dim)),
+        staging=staging_for(v, CONSUMERS, most=128),
+    )
+
+    def body(refs: _Refs) -> None:
+        scheduler = PersistentScheduler(order, refs.queue, refs.own, refs.stream, refs.block_list)
+        scheduler.run(functools.partial(_compute, refs, scheduler))
+
+    exact = needs_exact_math(scoring, q.dtype)
+    done = launch(
+        body, refs, "jaxmask_tangent", order.persistent_blocks, CONSUMERS + 1, exact_math=exact
+    )
+    q_len = query.shape[1]
+    return done.d_out[:, :q_len, :, : value.shape[3]], done.known.d_lse[..., :q_len].mT
+
+
+def _compute(
+    refs: _Refs, scheduler: PersistentScheduler, consumer: Array, share: Share, steps: Steps
+) -> None:
+    keys, values, own = refs.stream.keys, refs.stream.values, refs.queue.own
+    width, dtype = refs.block_list.shape.columns, refs.d_out.dtype
+    band = Tile(share.where, share.first_row, jnp.int32(0), width)
+    span = load_span(refs.block_list.clauses[0], share.where, share.first_row)
+    first, start = refs.known.start(band, refs.block_list.shape)
+    # The queries serve two MMAs. Read from shared memory for both, they would fill its pipe.
+    count = _HELD if refs.own[0].shape[3] <= 128 else 0
+    held = [plgpu.load(x, layout=MATRIX) for x in scheduler.own(consumer, share, 0)[:count]]
+    plgpu.commit_smem()  # Keeps TMA behind those reads.
+    if count == 2:
+        own.release(share.slot)
+
+    def weigh(
+        sums: Ref, step: Array, totals: RowTotals, products: Ref, d_products: Ref
+    ) -> tuple[Array, Array, RowTotals]:
+        q, dq = *held, *scheduler.own(consumer, share, step)[count:]
+        k, dk = map(transposed, keys.contents(step))
+        plgpu.wgmma(products, q, k)
+        plgpu.wgmma(d_products, q, dk)
+        plgpu.wgmma(d_products, dq, k)
+        entry = refs.stream.entry(step)
+        tile = band._replace(first_column=column_tile(entry) * width)
+        mask, tangent = TileMask(refs.block_list, tile, entry, span), first.at(tile)
+        weighed = tangent.weigh(plgpu.wgmma_accumulator_load(products, wait_n=2), mask)
+        weights = tangent.factor(weighed[0], dtype)
+        if _EARLY:
+            plgpu.wgmma(sums, weights, values.wait(step)[1])
+        finished = plgpu.wgmma_accumulator_load(d_products, wait_n=int(_EARLY))
+        keys.release(step)
+        if count < 2:
+            own.release(share.slot, when=step == steps.end - 1)
+        return weights, *tangent.move(weighed, finished, mask, totals, dtype)
+
+    def accumulate(sums: Ref) -> tuple[RowTotals, Array]:
+        def add(step: Array, totals: RowTotals) -> RowTotals:
+            keys.wait(step)
+            scratch = accumulator(width), accumulator(width)
+            weights, moved, totals = pl.run_scoped(
+                functools.partial(weigh, sums, step, totals), *scratch
+            )
+            v, dv = values.contents(step) if _EARLY else values.wait(step)
+            if not _EARLY:
+                plgpu.wgmma(sums, weights, dv)
+            plgpu.wgmma(sums, moved, v)
+            plgpu.wgmma_wait(0)
+            values.release(step)
+            return totals
+
+        return lax.fori_loop(*steps, add, start), sums[...]
+
+    totals, sums = pl.run_scoped(accumulate, accumulator(refs.d_out.shape[3]))
+    if count < 2:
+        own.release(share.slot, when=steps.end == steps.first)
+    d_out = refs.known.finish(band, sums, totals)
+    send(Parcel(d_out, refs.staging.at[consumer], refs.d_out.at[share.tokens]))
