@@ -19,7 +19,7 @@ CAUSAL = rules.causal()
     [
         for_a_gpu(520, 520, 128, 128),
         for_a_gpu(3, 130, 40, 24),
-        for_a_gpu(131, 77, 192, 96),
+        for_a_gpu(131, 77, 96, 192),
         for_a_gpu(70, 90, 256, 256),
     ],
 )

@@ -211,8 +211,18 @@ def _occurrences(
     index = jnp.arange(columns, dtype=jnp.int32)
     if row_ids.shape[0] == 1:  # A step of decoding needs no table of the whole cache.
         matches = column_ids == row_ids
-        first, last = jnp.where(matches, index, columns).min(), jnp.where(matches, index, -1).max()
-        return first[None], last[None], (matches.sum() > last - first)[None]
+        parts = (
+            jnp.where(matches, index, columns),
+            jnp.where(matches, index, -1),
+            jnp.int32(matches),
+        )
+        first, last, count = lax.reduce(  # As one reduction, it takes fewer launches.
+            parts,
+            tuple(map(jnp.int32, (INT_MAX, -1, 0))),
+            lambda x, y: (jnp.minimum(x[0], y[0]), jnp.maximum(x[1], y[1]), x[2] + y[2]),
+            (0,),
+        )
+        return first.clip(max=columns)[None], last[None], (count > last - first)[None]
     # Only the two ends of a run of equal ids write, so that few writes contend for a slot.
     starts = (column_ids != jnp.roll(column_ids, 1)) | (index == 0)
     ends = (column_ids != jnp.roll(column_ids, -1)) | (index == columns - 1)

@@ -1,35 +1,14 @@
 """Finds the tiles that a `Listed` term touches from its lists, without looking at the others."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import map_leading, tile_count
-from jaxmask._src.core.limits import MOST_TOKENS
-from jaxmask._src.core.symbolic import is_symbolic
+from jaxmask._src.core.search import first_above
 from jaxmask._src.terms.terms import Listed
-
-_DIGIT = 5  # The bits that a step of a search finds. XLA compiles and launches a kernel for each.
-
-
-@jax.jit
-def _first_above(ordered: Int32[Array, "n"], values: Array) -> Array:
-    """`searchsorted` on the right, but without a loop's launches, and for symbolic sizes too."""
-    size = ordered.shape[0]
-    bits = MOST_TOKENS.bit_length() if is_symbolic(size) else size.bit_length()
-
-    def with_digit(count: Array, bit: int) -> Array:
-        more = count[..., None] + (
-            jnp.arange(1, 1 << min(_DIGIT, bits - bit), dtype=jnp.int32) << bit
-        )
-        is_below = (more <= size) & (ordered[jnp.minimum(more, size) - 1] <= values[..., None])
-        return count + (is_below.sum(-1, dtype=jnp.int32) << bit)
-
-    return functools.reduce(with_digit, reversed(range(0, bits, _DIGIT)), jnp.zeros_like(values))
 
 
 class Ranges(NamedTuple):
@@ -50,7 +29,7 @@ class Ranges(NamedTuple):
         lists = term.lists.reshape(*term.lists.shape[:3], -1, queries)[..., samples]
 
         def find(ids: Array, lists: Array) -> tuple[Array, ...]:
-            return tuple(_first_above(ids, jnp.stack([lists - 1, lists])))
+            return tuple(first_above(ids, jnp.stack([lists - 1, lists])))
 
         first, stop = map_leading(find, term.ids[:, 0], jnp.moveaxis(lists, 2, 4))
         return cls(first, stop, keys, tile_count(term.width - 1, keys) + 1)

@@ -7,14 +7,16 @@ hold neighbouring rows, read neighbouring words.
 from collections.abc import Callable
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._src.core.arrays import cut_axis, pad_axis, tile_count
+from jaxmask._src.core.arrays import cut_axis, map_in_chunks, pad_axis, tile_count
 from jaxmask.tiling import Layout
 
 WORD = 32
+_MOST_PAIRS = 1 << 25  # That are evaluated at once. XLA takes longer to compile a `%` of more.
 Words: TypeAlias = Int32[Array, "#batch #heads words rows"]
 
 
@@ -24,34 +26,37 @@ def layout(columns: int) -> Layout:
 
 
 def pack(
-    visible_at: Callable[[Int32[Array, "words"]], Bool[Array, "#batch #heads words rows"]],
+    visible_at: Callable[[Int32[Array, "n"]], Bool[Array, "#batch #heads n rows"]],
     columns: int,
 ) -> Words:
-    """Packs what `visible_at` says of the columns it is given, which are one of every word's.
+    """Packs what `visible_at` says of the columns it is given, a few words at a time."""
+    places = jnp.arange(WORD, dtype=jnp.int32)
 
-    Going bit by bit keeps every temporary at the number of words, never of pairs.
-    """
-    words = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
-
-    def with_bit(packed: Words, bit: Array) -> tuple[Words, None]:
-        column = words * WORD + bit
+    def word(number: Array) -> Int32[Array, "#batch #heads rows"]:
+        column = number * WORD + places
         visible = visible_at(jnp.minimum(column, columns - 1)) & (column < columns)[:, None]
-        return packed | (visible.astype(jnp.int32) << bit), None
+        return (visible.astype(jnp.int32) << places[:, None]).sum(2, dtype=jnp.int32)
 
-    empty = jnp.zeros_like(visible_at(words), jnp.int32)
-    if 0 in empty.shape:
-        return empty
-    return lax.scan(with_bit, empty, jnp.arange(WORD, dtype=jnp.int32), unroll=4)[0]
+    numbers = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
+    if 0 in (like := jax.eval_shape(visible_at, places)).shape or numbers.shape[0] == 0:
+        return jnp.zeros((*like.shape[:2], numbers.shape[0], like.shape[3]), jnp.int32)
+    return jnp.moveaxis(map_in_chunks(word, numbers, _MOST_PAIRS // like.size), 0, 2)
 
 
 def pack_band(
-    visible_at: Callable[[Int32[Array, "words rows"]], Bool[Array, "#batch #heads words rows"]],
+    visible_at: Callable[[Int32[Array, "n rows"]], Bool[Array, "#batch #heads n rows"]],
     first: Int32[Array, "rows"],
     count: int,
 ) -> Words:
     """Packs so many words of each row's columns from its `first` on. They wrap round the words."""
     span = count * WORD
-    return pack(lambda places: visible_at(first + (places[:, None] - first) % span), span)
+    start = first % span
+
+    def at_places(places: Array) -> Array:
+        ahead = places[:, None] - start
+        return visible_at(first + jnp.where(ahead < 0, ahead + span, ahead))
+
+    return pack(at_places, span)
 
 
 def wrapped(words: Words, first_word: Array | int, columns: int) -> Words:

@@ -39,7 +39,7 @@ def most_splits(batch: int, blocks_per_sequence: int, tiles: int, resident: int 
     holds so many `resident` blocks.
     """
     places = multiprocessors() * resident
-    wanted = places * (1 if batch == 1 else _WAVES) // (batch * blocks_per_sequence)
+    wanted = places * min(batch, _WAVES) // (batch * blocks_per_sequence)
     return max(1, min(wanted, tiles // _LEAST_STEPS))
 
 

@@ -31,7 +31,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     thread_in_block,
 )
 from jaxmask._src.backends.gpu.sm80 import threads
-from jaxmask._src.backends.gpu.sm80.pages import Pages, Slot
+from jaxmask._src.backends.gpu.sm80.pages import Pages
 from jaxmask._src.backends.gpu.sm80.threads import (
     CHUNK,
     NUMBER,
@@ -43,6 +43,8 @@ from jaxmask._src.backends.gpu.sm80.threads import (
     terms,
     value,
 )
+
+_HINT, _SCALES = "", True
 
 
 def buffer(*shape: int, dtype: DTypeLike) -> Any:
@@ -72,28 +74,33 @@ class Copy(NamedTuple):
     def start(self, warpgroups: int) -> None:
         share, (slots, dim) = self.share(warpgroups), self.source.shape
         length = self.pages.table.shape[0] * self.page_size if self.pages else slots
-        width = dim * self.source.dtype.itemsize
+        width, chunk = dim * self.source.dtype.itemsize, self.chunk
 
         def copy(_: Any, own: Any, tile: Memory, first: Number, may_have_padding: Number) -> None:
             source, real, scales, pages = own
-            with share.place() as (row, byte):
-                tokens = [first + row + down for down in share.downs]
-                found = [pages and pages.find(x, self.page_size, slots) for x in tokens]
-                target = address(tile, row, byte)
-                start = address(source, first + row, byte)
-                for down, token, slot in zip(share.downs, tokens, found, strict=True):
-                    is_absent = [token >= length] * (length % share.rows != 0)
-                    is_absent += [_is_padding(token, real, may_have_padding)] if real else []
-                    of = (slot.address(source, byte), 0) if slot else (start, down * pitch(source))
-                    for across in share.acrosses:
-                        may_end = across + share.acrosses.step > width
-                        is_beyond = [byte >= width - across] * may_end
-                        to = target, down * pitch(tile) + across
-                        _start(to, (of[0], of[1] + across), self.chunk, is_absent + is_beyond)
-                    if scales:
-                        to = target, down * pitch(tile) + tile.type.shape[1]
-                        of = (slot or Slot(token)).address(scales, byte * 0), 0
-                        _start(to, of, 4, is_absent, only_if=byte == 0)
+
+            def rows(source: Memory, share: _Share, width: int, chunk: int, ahead: int) -> None:
+                with share.place() as (row, byte):
+                    tokens = [first + row + down for down in share.downs]
+                    found = [pages and pages.find(x, self.page_size, slots) for x in tokens]
+                    target, start = address(tile, row, byte), address(source, first + row, byte)
+                    for down, token, slot in zip(share.downs, tokens, found, strict=True):
+                        is_absent = [token >= length] * (length % share.rows != 0)
+                        is_absent += [_is_padding(token, real, may_have_padding)] if real else []
+                        of = (
+                            (slot.address(source, byte), 0)
+                            if slot
+                            else (start, down * pitch(source))
+                        )
+                        for across in share.acrosses:
+                            may_end = across + share.acrosses.step > width
+                            is_beyond = [byte >= width - across] * may_end
+                            to = target, down * pitch(tile) + across + ahead
+                            _start(to, (of[0], of[1] + across), chunk, is_absent + is_beyond)
+
+            rows(source, share, width, chunk, 0)
+            if scales and _SCALES:
+                rows(scales, _Share.of(share.rows, 4, 4, warpgroups), 4, 4, tile.type.shape[1])
 
         inputs = self.source, self.real, self.scales, self.pages
         types = jax.tree.map(lambda _: INPUT, inputs, is_leaf=_is_ref), REF, NUMBER, NUMBER
@@ -126,13 +133,12 @@ def _start(
     of: tuple[Register, int],
     size: int,
     is_absent: list[Number],
-    only_if: Number | None = None,
 ) -> None:
     """Each end is a pointer and an offset. With any reason for absence, it gives zeros."""
     zeroing = [value(functools.reduce(or_, is_absent))] if is_absent else []
     kind = "cg" if size == CHUNK else "ca"
-    ptx = f"cp.async.{kind}.shared.global [$0 + {to[1]}], [$1 + {of[1]}], {size}"
-    threads.run_if(only_if, ptx + (", $2;" if zeroing else ";"), to[0], of[0], *zeroing)
+    ptx = f"cp.async.{kind}.shared.global{_HINT} [$0 + {to[1]}], [$1 + {of[1]}], {size}"
+    run(ptx + (", $2;" if zeroing else ";"), to[0], of[0], *zeroing)
 
 
 class _Share(NamedTuple):

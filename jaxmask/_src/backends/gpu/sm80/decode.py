@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_splits, own_steps
@@ -24,7 +23,6 @@ from jaxmask._src.core.arrays import tile_count
 from jaxmask._src.planning.block_list import TileShape, column_tile
 from jaxmask._src.scores.scoring import Scoring
 
-_TURN = 0
 _WAYS = 1
 
 
@@ -59,8 +57,6 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         steps = own_steps(block_list.steps(item.where, item.tile), split, splits)
         first_row, part = row_tile * ROWS, (*item.where, split)
         own = Copy(refs.q.at[item.where], first_row, contents(refs.queries))
-        if _TURN:
-            first_row -= (lax.div(lax.axis_index("block"), jnp.int32(132)) * _TURN & 3) * 16
         width = tiling.columns // _WAYS
         if _WAYS > 1:
             way = threads.warp()

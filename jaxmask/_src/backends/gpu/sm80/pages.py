@@ -1,6 +1,6 @@
 """Finds a sequence's tokens in a pool of pages."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.mlir.dialects import arith
@@ -32,11 +32,9 @@ class Pages(NamedTuple):
 
 class Slot(NamedTuple):
     row: Number
-    is_freed: Any = None
-    nans: Memory = None
+    is_freed: Number
+    nans: Memory
 
     def address(self, matrix: Memory, byte: Number) -> Register:
         own = address(matrix, self.row, byte)
-        if self.is_freed is None:
-            return own
         return arith.select(value(self.is_freed), address(self.nans, 0, byte), own)

@@ -197,7 +197,9 @@ def backward_dq(heads: Heads, room: int) -> Tiling | None:
 
 
 def tangent(heads: Heads, room: int) -> Tiling | None:
-    columns = (32, 16) if heads.size <= 256 else (16,)
+    columns = (32, 16) if heads.size <= 256 else (16,)  # The queries' tangent takes registers too.
+    if heads.is_light and heads.itemsize == 2 and heads.size <= 256:
+        columns = (64, *columns)
     options = [Tiling(w, 1, n, stages) for stages in (2, 1) for w in (2, 1) for n in columns]
 
     def needs(x: Tiling) -> int:

@@ -1,5 +1,6 @@
 """How a kernel that owns a tile of queries reads the keys and values on their block list."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -44,11 +45,13 @@ class KeyStream(NamedTuple):
         fitting = room // (width * dims * k.dtype.itemsize)
         stages = min(1 << (max(fitting, 2).bit_length() - 1), most_stages)
 
-        def pipeline(x: Array, stages: int) -> Pipeline:
-            buffer = matrices((stages, width, x.shape[3]), x.dtype)
+        def pipeline(x: Array, stages: int, like: int | None = None) -> Pipeline:
+            buffer = matrices((stages, width, x.shape[3]), x.dtype, like)
             return Pipeline.of(*[buffer] * copies, readers=readers)
 
-        values = None if v is None else pipeline(v, min(stages, fitting))
+        values = (
+            None if v is None else pipeline(v, min(stages, fitting), math.gcd(width, v.shape[3]))
+        )
         return cls(k, v, pipeline(k, stages), plgpu.SMEM((stages,), jnp.int32), values, tangents)
 
     def entry(self, step: Array) -> Array:

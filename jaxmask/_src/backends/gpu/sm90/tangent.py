@@ -32,8 +32,7 @@ from jaxmask._src.backends.padding import without_padding
 from jaxmask._src.backends.protocol import Inputs, TangentArgs, Tangents
 from jaxmask._src.planning.block_list import BlockList, column_tile
 
-_HELD = 1
-_EARLY = False
+_PREFETCH = False
 
 
 class _Refs(NamedTuple):
@@ -89,17 +88,20 @@ def _compute(
     span = load_span(refs.block_list.clauses[0], share.where, share.first_row)
     first, start = refs.known.start(band, refs.block_list.shape)
     # The queries serve two MMAs. Read from shared memory for both, they would fill its pipe.
-    count = _HELD if refs.own[0].shape[3] <= 128 else 0
-    held = [plgpu.load(x, layout=MATRIX) for x in scheduler.own(consumer, share, 0)[:count]]
-    plgpu.commit_smem()  # Keeps TMA behind those reads.
-    if count == 2:
-        own.release(share.slot)
+    held = None
+    if refs.own[0].shape[3] <= 128:
+        held = plgpu.load(scheduler.own(consumer, share, 0)[0], layout=MATRIX)
+        plgpu.commit_smem()  # Keeps TMA behind those reads.
+    if _PREFETCH:
+        for x in refs.known.out:
+            plgpu.async_prefetch(x.at[share.tokens])
 
-    def weigh(
-        sums: Ref, step: Array, totals: RowTotals, products: Ref, d_products: Ref
-    ) -> tuple[Array, Array, RowTotals]:
-        q, dq = *held, *scheduler.own(consumer, share, step)[count:]
-        k, dk = map(transposed, keys.contents(step))
+    def add(sums: Ref, step: Array, totals: RowTotals, products: Ref, d_products: Ref) -> RowTotals:
+        (q, dq), (k, dk) = (
+            scheduler.own(consumer, share, step),
+            map(transposed, keys.contents(step)),
+        )
+        q = q if held is None else held
         plgpu.wgmma(products, q, k)
         plgpu.wgmma(d_products, q, dk)
         plgpu.wgmma(d_products, dq, k)
@@ -107,34 +109,26 @@ def _compute(
         tile = band._replace(first_column=column_tile(entry) * width)
         mask, tangent = TileMask(refs.block_list, tile, entry, span), first.at(tile)
         weighed = tangent.weigh(plgpu.wgmma_accumulator_load(products, wait_n=2), mask)
-        weights = tangent.factor(weighed[0], dtype)
-        if _EARLY:
-            plgpu.wgmma(sums, weights, values.wait(step)[1])
-        finished = plgpu.wgmma_accumulator_load(d_products, wait_n=int(_EARLY))
+        v, dv = values.wait(step)
+        plgpu.wgmma(sums, tangent.factor(weighed[0], dtype), dv)
+        finished = plgpu.wgmma_accumulator_load(d_products, wait_n=1)
         keys.release(step)
-        if count < 2:
-            own.release(share.slot, when=step == steps.end - 1)
-        return weights, *tangent.move(weighed, finished, mask, totals, dtype)
+        own.release(share.slot, when=step == steps.end - 1)
+        moved, totals = tangent.move(weighed, finished, mask, totals, dtype)
+        plgpu.wgmma(sums, moved, v)
+        plgpu.wgmma_wait(0)
+        values.release(step)
+        return totals
 
     def accumulate(sums: Ref) -> tuple[RowTotals, Array]:
-        def add(step: Array, totals: RowTotals) -> RowTotals:
+        def advance(step: Array, totals: RowTotals) -> RowTotals:
             keys.wait(step)
             scratch = accumulator(width), accumulator(width)
-            weights, moved, totals = pl.run_scoped(
-                functools.partial(weigh, sums, step, totals), *scratch
-            )
-            v, dv = values.contents(step) if _EARLY else values.wait(step)
-            if not _EARLY:
-                plgpu.wgmma(sums, weights, dv)
-            plgpu.wgmma(sums, moved, v)
-            plgpu.wgmma_wait(0)
-            values.release(step)
-            return totals
+            return pl.run_scoped(functools.partial(add, sums, step, totals), *scratch)
 
-        return lax.fori_loop(*steps, add, start), sums[...]
+        return lax.fori_loop(*steps, advance, start), sums[...]
 
     totals, sums = pl.run_scoped(accumulate, accumulator(refs.d_out.shape[3]))
-    if count < 2:
-        own.release(share.slot, when=steps.end == steps.first)
+    own.release(share.slot, when=steps.end == steps.first)
     d_out = refs.known.finish(band, sums, totals)
     send(Parcel(d_out, refs.staging.at[consumer], refs.d_out.at[share.tokens]))
