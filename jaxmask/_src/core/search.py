@@ -6,22 +6,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from jaxmask._src.core.symbolic import is_symbolic
+from jaxmask._src.core.limits import MOST_TOKENS
+from jaxmask._src.core.symbolic import is_symbolic, least
 
-_DIGIT = 5  # The bits that a step of a search finds. XLA compiles and launches a kernel for each.
+_PROBES = 1 << 18  # Those of a step, for all values together, though each has 31 at least.
 
 
 @jax.jit
 def first_above(ordered: Int32[Array, "n"], values: Array) -> Array:
-    """`searchsorted` on the right, but without a loop, and for symbolic sizes too."""
+    """`searchsorted` on the right, for symbolic sizes too. A step finds a digit of the result."""
     size = ordered.shape[0]
-    bits = 30 if is_symbolic(size) else size.bit_length()
+    bits = (MOST_TOKENS if is_symbolic(size) else size).bit_length()
+    digit = max(5, (_PROBES // max(least(values.size, _PROBES), 1)).bit_length() - 1)
 
     def with_digit(count: Array, bit: int) -> Array:
-        more = count[..., None] + (
-            jnp.arange(1, 1 << min(_DIGIT, bits - bit), dtype=jnp.int32) << bit
-        )
+        steps = jnp.arange(1, 1 << min(digit, bits - bit), dtype=jnp.int32)
+        more = count[..., None] + (steps << bit)
         is_below = (more <= size) & (ordered[jnp.minimum(more, size) - 1] <= values[..., None])
         return count + (is_below.sum(-1, dtype=jnp.int32) << bit)
 
-    return functools.reduce(with_digit, reversed(range(0, bits, _DIGIT)), jnp.zeros_like(values))
+    return functools.reduce(with_digit, reversed(range(0, bits, digit)), jnp.zeros_like(values))

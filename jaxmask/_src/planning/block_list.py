@@ -27,6 +27,11 @@ def column_tile(entry: Array) -> Array:
     return entry >> CLAUSE_BITS
 
 
+def part_of(entry: Array, part: Array | int, parts: int) -> Array:
+    """The entry of one part of the tile, in a list whose tiles are so many times as narrow."""
+    return ((column_tile(entry) * parts + part) << CLAUSE_BITS) | (entry & ALL_CLAUSES)
+
+
 def must_check(entry: Array, clause: int | None = None) -> Array:
     """Whether the entry's tile needs a clause checked, or by default any."""
     return (entry & (ALL_CLAUSES if clause is None else 1 << clause)) != 0

@@ -11,6 +11,8 @@ from jaxtyping import Array, Int32, Shaped
 from jaxmask._src.backends.gpu.common import fragments, thread_order
 from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref
 from jaxmask._src.core.arrays import Where, shared_index
+from jaxmask._src.core.sizes import INT_MAX
+from jaxmask._src.terms.terms import Term, band
 
 # A thread holds two neighbours of every 8 columns. These bits of a column say which two; without
 # them a column is a constant, and needs no register.
@@ -36,6 +38,12 @@ class Tile(NamedTuple):
     @property
     def columns(self) -> Any:
         return pl.ds(self.first_column, self.width)
+
+    def is_in_band(self, term: Term) -> Array:
+        """Whether it meets the term's static bounds on `column - row`."""
+        low, high = (int(min(max(x, -INT_MAX), INT_MAX)) for x in band(term))
+        ahead = self.first_column - self.first_row
+        return (ahead + self.width > low) & (ahead - ROWS < high)
 
     def spread(self, x: Array, *axes: int) -> Shaped[Array, "rows columns"]:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, (ROWS, self.width), axes), MATRIX)

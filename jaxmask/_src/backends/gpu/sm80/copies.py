@@ -44,8 +44,6 @@ from jaxmask._src.backends.gpu.sm80.threads import (
     value,
 )
 
-_HINT, _SCALES = "", True
-
 
 def buffer(*shape: int, dtype: DTypeLike) -> Any:
     """A spare chunk in each row puts the same columns of 8 rows into different banks."""
@@ -72,37 +70,35 @@ class Copy(NamedTuple):
     chunk: int = CHUNK
 
     def start(self, warpgroups: int) -> None:
-        share, (slots, dim) = self.share(warpgroups), self.source.shape
+        self._start(self.share(warpgroups))
+        if self.scales is not None:
+            of_scales = self._replace(source=self.scales, chunk=4)
+            share = _Share.of(self.destination.shape[0], 4, 4, warpgroups)
+            of_scales._start(share, ahead=self.destination.shape[1])
+
+    def _start(self, share: "_Share", ahead: int = 0) -> None:
+        """Each row lands so many bytes `ahead`."""
+        slots, dim = self.source.shape
         length = self.pages.table.shape[0] * self.page_size if self.pages else slots
-        width, chunk = dim * self.source.dtype.itemsize, self.chunk
+        width = dim * self.source.dtype.itemsize
 
         def copy(_: Any, own: Any, tile: Memory, first: Number, may_have_padding: Number) -> None:
-            source, real, scales, pages = own
+            source, real, pages = own
+            with share.place() as (row, byte):
+                tokens = [first + row + down for down in share.downs]
+                found = [pages and pages.find(x, self.page_size, slots) for x in tokens]
+                target, start = address(tile, row, byte), address(source, first + row, byte)
+                for down, token, slot in zip(share.downs, tokens, found, strict=True):
+                    is_absent = [token >= length] * (length % share.rows != 0)
+                    is_absent += [_is_padding(token, real, may_have_padding)] if real else []
+                    of = (slot.address(source, byte), 0) if slot else (start, down * pitch(source))
+                    for across in share.acrosses:
+                        may_end = across + share.acrosses.step > width
+                        is_beyond = [byte >= width - across] * may_end
+                        to = target, down * pitch(tile) + across + ahead
+                        _start_chunk(to, (of[0], of[1] + across), self.chunk, is_absent + is_beyond)
 
-            def rows(source: Memory, share: _Share, width: int, chunk: int, ahead: int) -> None:
-                with share.place() as (row, byte):
-                    tokens = [first + row + down for down in share.downs]
-                    found = [pages and pages.find(x, self.page_size, slots) for x in tokens]
-                    target, start = address(tile, row, byte), address(source, first + row, byte)
-                    for down, token, slot in zip(share.downs, tokens, found, strict=True):
-                        is_absent = [token >= length] * (length % share.rows != 0)
-                        is_absent += [_is_padding(token, real, may_have_padding)] if real else []
-                        of = (
-                            (slot.address(source, byte), 0)
-                            if slot
-                            else (start, down * pitch(source))
-                        )
-                        for across in share.acrosses:
-                            may_end = across + share.acrosses.step > width
-                            is_beyond = [byte >= width - across] * may_end
-                            to = target, down * pitch(tile) + across + ahead
-                            _start(to, (of[0], of[1] + across), chunk, is_absent + is_beyond)
-
-            rows(source, share, width, chunk, 0)
-            if scales and _SCALES:
-                rows(scales, _Share.of(share.rows, 4, 4, warpgroups), 4, 4, tile.type.shape[1])
-
-        inputs = self.source, self.real, self.scales, self.pages
+        inputs = self.source, self.real, self.pages
         types = jax.tree.map(lambda _: INPUT, inputs, is_leaf=_is_ref), REF, NUMBER, NUMBER
         numbers = jnp.int32(self.first_row), jnp.int32(self.may_have_padding)
         inline(copy, types)(inputs, self.destination, *numbers)
@@ -128,7 +124,7 @@ def _is_ref(x: Any) -> bool:
     return hasattr(x, "shape")
 
 
-def _start(
+def _start_chunk(
     to: tuple[Register, int],
     of: tuple[Register, int],
     size: int,
@@ -137,7 +133,7 @@ def _start(
     """Each end is a pointer and an offset. With any reason for absence, it gives zeros."""
     zeroing = [value(functools.reduce(or_, is_absent))] if is_absent else []
     kind = "cg" if size == CHUNK else "ca"
-    ptx = f"cp.async.{kind}.shared.global{_HINT} [$0 + {to[1]}], [$1 + {of[1]}], {size}"
+    ptx = f"cp.async.{kind}.shared.global [$0 + {to[1]}], [$1 + {of[1]}], {size}"
     run(ptx + (", $2;" if zeroing else ";"), to[0], of[0], *zeroing)
 
 

@@ -15,15 +15,15 @@ from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
-from jaxmask._src.backends.gpu.sm80.forward import Attention
+from jaxmask._src.backends.gpu.sm80.forward import Attention, Band
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream
+from jaxmask._src.backends.gpu.sm80.mma import SIDE
+from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling, decoded_rows
 from jaxmask._src.backends.protocol import Attended, Inputs
 from jaxmask._src.core.arrays import tile_count
-from jaxmask._src.planning.block_list import TileShape, column_tile
+from jaxmask._src.planning.block_list import TileShape, part_of
 from jaxmask._src.scores.scoring import Scoring
-
-_WAYS = 1
 
 
 class _Refs(NamedTuple):
@@ -48,35 +48,29 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
         queries=buffer(decoded_rows(call.packing.rows), tiling.width(k), dtype=k.dtype),
         stream=KeyStream.of(tiling, k, v),
         scoring=call.scoring,
-        partials=Partials.of((batch, kv_heads, splits * _WAYS), rows, v.shape[3], scoring),
+        partials=Partials.of((batch, kv_heads, splits * tiling.ways), rows, v.shape[3], scoring),
     )
 
     def body(refs: _Refs) -> None:
         sequence, split, row_tile, head = place_in(grid)
         item, (block_list, real) = Item(sequence, head, jnp.int32(0)), call.unbundle(refs.bundle)
         steps = own_steps(block_list.steps(item.where, item.tile), split, splits)
-        first_row, part = row_tile * ROWS, (*item.where, split)
-        own = Copy(refs.q.at[item.where], first_row, contents(refs.queries))
-        width = tiling.columns // _WAYS
-        if _WAYS > 1:
-            way = threads.warp()
-            first_row, part = first_row - 16 * way, (*item.where, split * _WAYS + way)
+        own = Copy(refs.q.at[item.where], row_tile * ROWS, contents(refs.queries))
+        # Each way is a warp that has the first rows, and a part of the result of its own.
+        way = threads.warp() if tiling.ways > 1 else 0
+        first_row, part = row_tile * ROWS - way * SIDE, (*item.where, split * tiling.ways + way)
+        width = tiling.columns // tiling.ways
         tile = Tile(item.where, first_row, jnp.int32(0), width, False, call.packing.group)
         attention = Attention(own.destination, [tile], block_list, Scorer(refs.scoring, sequence))
         has_rows = attention.has_rows(call.packing.rows)
+
+        def step(walk: Walk, bands: list[Band], prefetch: Prefetch, *tiles: Ref) -> list[Band]:
+            own = walk._replace(entry=part_of(walk.entry, way, tiling.ways))
+            keys = (x.at[pl.ds(way * width, width)] for x in tiles)
+            return attention.for_rows(has_rows)(own, bands, prefetch, *keys)
+
         pipeline = refs.stream.pipeline(block_list, real, item, kv_heads, [own], steps)
-
-        def step(walk, bands, prefetch, *tiles):
-            column = column_tile(walk.entry) * _WAYS + way
-            walk = walk._replace(entry=(column << 3) | (walk.entry & 7))
-            prefetch()
-            return attention.step(
-                walk, bands, lambda: None, *(x.at[pl.ds(way * width, width)] for x in tiles)
-            )
-
-        ((softmax, sums),) = pipeline.run(
-            step if _WAYS > 1 else attention.for_rows(has_rows), attention.start(v, tiling)
-        )
+        ((softmax, sums),) = pipeline.run(step, attention.start(v, tiling))
 
         @pl.when(has_rows)
         def _() -> None:

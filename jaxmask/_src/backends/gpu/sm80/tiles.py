@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     has_all_keys: bool = False
     dim_multiple: int = 16
     resident: int = 2  # The blocks that decoding gives a multiprocessor.
+    ways: int = 1  # In decoding, so many warps have the same rows, and share out the keys.
 
     @property
     def warpgroups_for_dq(self) -> int:
@@ -126,12 +127,14 @@ def forward(heads: Heads, room: int) -> Tiling | None:
 def decode(heads: Heads, room: int) -> Tiling | None:
     # One warp often has all the rows, so several blocks must fit. The stages hide the memory.
     options = [Tiling(1, 1, columns, stages) for columns in (64, 32) for stages in (3, 2)]
+    if heads.is_narrow and heads.is_light and heads.packed_rows <= 16:
+        # One warp would take longer to widen 8 bits than memory to bring them.
+        options = [Tiling(1, 1, columns, 2, ways=4) for columns in (128, 64)]
 
     def needs(x: Tiling) -> int:
         return heads.room(decoded_rows(heads.packed_rows), heads.dim) + heads.streamed_room(x)
 
-    found = _first(options, needs, room) or _first([Tiling(1, 1, 32, 1)], needs, room)
-    return found and found._replace(resident=3 if heads.is_narrow else 2)
+    return _first(options, needs, room) or _first([Tiling(1, 1, 32, 1)], needs, room)
 
 
 def decoded_rows(packed_rows: int) -> int:

@@ -152,7 +152,8 @@ class _Kernel(NamedTuple):
         compute = functools.partial(self._step, consumer, scorer, dk, dv, step, last)
         if self.strategy is Strategy.BANDED:  # With no dQ and no padding, consumers never meet.
             visit = stream.visit(step)
-            lax.cond(stream.is_in_band(stream.tile(visit, consumer * ROWS)), compute, lambda: visit)
+            tile = stream.tile(visit, consumer * ROWS)
+            lax.cond(tile.is_in_band(stream.block_list.clauses[0]), compute, lambda: visit)
         else:
             visit = compute()
         queries.release(step)

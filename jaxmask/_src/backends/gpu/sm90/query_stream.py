@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, opaque_zero
+from jaxmask._src.backends.gpu.common.fragments import Ref, matrices, opaque_zero
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.query_stats import STATS
 from jaxmask._src.backends.gpu.common.splits import Split, split_of
@@ -21,9 +21,7 @@ from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
-from jaxmask._src.core.sizes import INT_MAX
 from jaxmask._src.planning.block_list import BlockList, Cursor, TileShape, column_tile
-from jaxmask._src.terms.terms import band
 
 
 class Visit(NamedTuple):
@@ -80,12 +78,6 @@ class QueryStream(NamedTuple):
         keys, queries = self.block_list.shape[:2]
         corner = self.item.tile * keys + first_row, column_tile(visit.entry) * queries
         return Tile((self.item.sequence, visit.head), *corner, queries, by_key=True)
-
-    def is_in_band(self, tile: Tile) -> Array:
-        """Whether a consumer's tile meets the mask's static bounds on `query - key`."""
-        low, high = (int(min(max(x, -INT_MAX), INT_MAX)) for x in band(self.block_list.clauses[0]))
-        ahead = tile.first_column - tile.first_row
-        return (ahead + tile.width > low) & (ahead - ROWS < high)
 
     def produce(self, admit: Callable[[Array], None] = lambda _: None) -> None:
         """Calls `admit(step)` once a step's loads are under way."""

@@ -32,7 +32,7 @@ from jaxmask._src.backends.padding import without_padding
 from jaxmask._src.backends.protocol import Inputs, TangentArgs, Tangents
 from jaxmask._src.planning.block_list import BlockList, column_tile
 
-_PREFETCH = False
+_SKIP = False
 
 
 class _Refs(NamedTuple):
@@ -92,9 +92,8 @@ def _compute(
     if refs.own[0].shape[3] <= 128:
         held = plgpu.load(scheduler.own(consumer, share, 0)[0], layout=MATRIX)
         plgpu.commit_smem()  # Keeps TMA behind those reads.
-    if _PREFETCH:
-        for x in refs.known.out:
-            plgpu.async_prefetch(x.at[share.tokens])
+    for x in refs.known.out:
+        plgpu.async_prefetch(x.at[share.tokens])
 
     def add(sums: Ref, step: Array, totals: RowTotals, products: Ref, d_products: Ref) -> RowTotals:
         (q, dq), (k, dk) = (
@@ -124,7 +123,21 @@ def _compute(
         def advance(step: Array, totals: RowTotals) -> RowTotals:
             keys.wait(step)
             scratch = accumulator(width), accumulator(width)
-            return pl.run_scoped(functools.partial(add, sums, step, totals), *scratch)
+            compute = functools.partial(
+                pl.run_scoped, functools.partial(add, sums, step, totals), *scratch
+            )
+            if not _SKIP:
+                return compute()
+
+            def skip() -> RowTotals:
+                values.wait(step)
+                keys.release(step)
+                values.release(step)
+                own.release(share.slot, when=step == steps.end - 1)
+                return totals
+
+            tile = band._replace(first_column=column_tile(refs.stream.entry(step)) * width)
+            return lax.cond(tile.is_in_band(refs.block_list.clauses[0]), compute, skip)
 
         return lax.fori_loop(*steps, advance, start), sums[...]
 
