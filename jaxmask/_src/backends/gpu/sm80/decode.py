@@ -25,6 +25,8 @@ from jaxmask._src.core.arrays import tile_count
 from jaxmask._src.planning.block_list import TileShape, part_of
 from jaxmask._src.scores.scoring import Scoring
 
+_RESIDENT_BLOCKS = 2
+
 
 class _Refs(NamedTuple):
     bundle: Ref  # The block list, and which keys are real.
@@ -40,7 +42,7 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
     call = PackedCall.of(inputs, shape)
     batch, kv_heads, rows, _ = call.q.shape
     row_tiles, key_tiles = tile_count(rows, ROWS), tile_count(k.shape[1], tiling.columns)
-    splits = most_splits(batch, kv_heads * row_tiles, key_tiles, tiling.resident)
+    splits = most_splits(batch, kv_heads * row_tiles, key_tiles, _RESIDENT_BLOCKS)
     grid = batch, splits, row_tiles, kv_heads  # Neighbouring blocks read neighbouring memory.
     refs = _Refs(
         bundle=call.bundle,

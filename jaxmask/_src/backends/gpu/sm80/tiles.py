@@ -27,7 +27,6 @@ class Tiling(NamedTuple):
     has_roles: bool = False  # Whether two warpgroups have the same rows, and share out the MMAs.
     has_all_keys: bool = False
     dim_multiple: int = 16
-    resident: int = 2  # The blocks that decoding gives a multiprocessor.
     ways: int = 1  # In decoding, so many warps have the same rows, and share out the keys.
 
     @property

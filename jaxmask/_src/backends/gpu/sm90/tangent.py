@@ -32,8 +32,6 @@ from jaxmask._src.backends.padding import without_padding
 from jaxmask._src.backends.protocol import Inputs, TangentArgs, Tangents
 from jaxmask._src.planning.block_list import BlockList, column_tile
 
-_SKIP = False
-
 
 class _Refs(NamedTuple):
     own: tuple[Ref, Ref]  # The queries and their tangent.
@@ -95,7 +93,9 @@ def _compute(
     for x in refs.known.out:
         plgpu.async_prefetch(x.at[share.tokens])
 
-    def add(sums: Ref, step: Array, totals: RowTotals, products: Ref, d_products: Ref) -> RowTotals:
+    def add(
+        sums: Ref, step: Array, tile: Tile, totals: RowTotals, products: Ref, d_products: Ref
+    ) -> RowTotals:
         (q, dq), (k, dk) = (
             scheduler.own(consumer, share, step),
             map(transposed, keys.contents(step)),
@@ -104,9 +104,10 @@ def _compute(
         plgpu.wgmma(products, q, k)
         plgpu.wgmma(d_products, q, dk)
         plgpu.wgmma(d_products, dq, k)
-        entry = refs.stream.entry(step)
-        tile = band._replace(first_column=column_tile(entry) * width)
-        mask, tangent = TileMask(refs.block_list, tile, entry, span), first.at(tile)
+        mask, tangent = (
+            TileMask(refs.block_list, tile, refs.stream.entry(step), span),
+            first.at(tile),
+        )
         weighed = tangent.weigh(plgpu.wgmma_accumulator_load(products, wait_n=2), mask)
         v, dv = values.wait(step)
         plgpu.wgmma(sums, tangent.factor(weighed[0], dtype), dv)
@@ -119,25 +120,23 @@ def _compute(
         values.release(step)
         return totals
 
+    def skip(step: Array, totals: RowTotals) -> RowTotals:
+        values.wait(step)
+        keys.release(step)
+        values.release(step)
+        own.release(share.slot, when=step == steps.end - 1)
+        return totals
+
     def accumulate(sums: Ref) -> tuple[RowTotals, Array]:
         def advance(step: Array, totals: RowTotals) -> RowTotals:
             keys.wait(step)
-            scratch = accumulator(width), accumulator(width)
-            compute = functools.partial(
-                pl.run_scoped, functools.partial(add, sums, step, totals), *scratch
-            )
-            if not _SKIP:
-                return compute()
-
-            def skip() -> RowTotals:
-                values.wait(step)
-                keys.release(step)
-                values.release(step)
-                own.release(share.slot, when=step == steps.end - 1)
-                return totals
-
             tile = band._replace(first_column=column_tile(refs.stream.entry(step)) * width)
-            return lax.cond(tile.is_in_band(refs.block_list.clauses[0]), compute, skip)
+            compute = functools.partial(add, sums, step, tile, totals)
+            return lax.cond(  # At a band's edge, a tile may be the other consumer's alone.
+                tile.is_in_band(refs.block_list.clauses[0]),
+                lambda: pl.run_scoped(compute, accumulator(width), accumulator(width)),
+                lambda: skip(step, totals),
+            )
 
         return lax.fori_loop(*steps, advance, start), sums[...]
 
