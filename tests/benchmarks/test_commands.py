@@ -12,7 +12,19 @@ import jax
 import pytest
 
 import jaxmask as jm
-from benchmarks import cache, compiling, jobs, measure, memory, model, ours, peers, report, timing
+from benchmarks import (
+    cache,
+    compiling,
+    jobs,
+    measure,
+    memory,
+    model,
+    ours,
+    peers,
+    report,
+    tangents,
+    timing,
+)
 from benchmarks.__main__ import main
 from benchmarks.checker import Result
 from benchmarks.contender import Contender
@@ -216,6 +228,16 @@ def test_a_decoding_step_is_timed_only_if_right(monkeypatch, capsys, window, sta
     monkeypatch.setattr(cache, "SIZES", {"cpu": sizes, "gpu": sizes})
     monkeypatch.setattr(jm, "sliding_window", lambda _, make=jm.sliding_window: make(window))
     assert cache.main([]) == status
+    assert ("wrong: relative error" in capsys.readouterr().out) == bool(status)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "status"), [(4, 0), (5, 1)])
+def test_a_jvp_is_timed_only_if_right(monkeypatch, capsys, quick_backend, window, status):
+    case = dataclasses.replace(CASES["docs"], window=4)
+    monkeypatch.setattr("benchmarks.command.chosen_cases", lambda _: [case])
+    monkeypatch.setattr(jm, "sliding_window", lambda _, make=jm.sliding_window: make(window))
+    assert tangents.main([]) == status
     assert ("wrong: relative error" in capsys.readouterr().out) == bool(status)
 
 

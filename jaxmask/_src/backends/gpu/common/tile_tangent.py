@@ -125,7 +125,7 @@ class TangentRefs(NamedTuple):
         )
 
     def start(self, tile: Tile, shape: TileShape) -> tuple[TileTangent, RowTotals]:
-        (sequence, head), zeros = tile.where, matrix_of(0, LANES)
+        (sequence, head), zeros = map(jnp.int32, tile.where), matrix_of(0, LANES)
         scorer = Scorer(replace(self.scoring, dropout=None), sequence)
         stats, no_operands = (
             self.stats.at[sequence, head, :, tile.rows],

@@ -60,13 +60,14 @@ class Portable(Backend):
         return _forward_tiling(inputs)[1]
 
     def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
-        """All but those for decoding and scores. Hopper has others for wide 16-bit heads."""
+        """All but those for decoding, `jvp` and scores. Hopper has others for wide 16-bit heads."""
         if platform != "gpu":
             return set()
         has_better, shapes = is_hopper(default_device()), set()
         for dim, itemsize, plain in itertools.product((32, 64, 128, 256), (2, 4), (True, False)):
             heads = Heads.of(dim, dim, itemsize, visibility, plain)
-            if has_better and itemsize == 2 and dim > 64 and not heads.has_small_blocks:
+            is_small = heads.has_small_blocks or heads.keys <= support.MOST_PADDED_KEYS
+            if has_better and itemsize == 2 and dim > 64 and not is_small:
                 continue
             for table in (tiles.forward, tiles.backward_dkv, tiles.backward_dq):
                 if tiling := table(heads, _room()):

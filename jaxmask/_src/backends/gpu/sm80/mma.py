@@ -45,7 +45,8 @@ def dots(
     left: Bands | Ref, right: Ref, start: Bands | None = None, *, is_whole: bool = False
 ) -> list[Float[Array, "rows columns"]]:
     """`start + left @ right.T`. If it `is_whole`, float32 takes all four products of its terms."""
-    start = start or [fragments.matrix_of(0, right.shape[0])] * tile_count(left.shape[0], ROWS)
+    bands = len(left) if isinstance(left, Sequence) else tile_count(left.shape[0], ROWS)
+    start = start or [fragments.matrix_of(0, right.shape[0])] * bands
     return _add_product(start, left, right, right_is_transposed=False, is_whole=is_whole)
 
 

@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import layout
 from jaxmask._src.backends.gpu.common.fragments import (
-    MATRIX,
     ROWS,
     Ref,
     transposed,
@@ -85,11 +84,6 @@ def _compute(
     band = Tile(share.where, share.first_row, jnp.int32(0), width)
     span = load_span(refs.block_list.clauses[0], share.where, share.first_row)
     first, start = refs.known.start(band, refs.block_list.shape)
-    # The queries serve two MMAs. Read from shared memory for both, they would fill its pipe.
-    held = None
-    if refs.own[0].shape[3] <= 128:
-        held = plgpu.load(scheduler.own(consumer, share, 0)[0], layout=MATRIX)
-        plgpu.commit_smem()  # Keeps TMA behind those reads.
     for x in refs.known.out:
         plgpu.async_prefetch(x.at[share.tokens])
 
@@ -100,7 +94,6 @@ def _compute(
             scheduler.own(consumer, share, step),
             map(transposed, keys.contents(step)),
         )
-        q = q if held is None else held
         plgpu.wgmma(products, q, k)
         plgpu.wgmma(d_products, q, dk)
         plgpu.wgmma(d_products, dq, k)

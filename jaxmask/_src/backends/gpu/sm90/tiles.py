@@ -4,7 +4,11 @@ import enum
 import math
 from typing import NamedTuple
 
-from jaxmask._src.backends.gpu.common.support import MOST_DECODED_QUERIES, needs_small_tiles
+from jaxmask._src.backends.gpu.common.support import (
+    MOST_DECODED_QUERIES,
+    MOST_PADDED_KEYS,
+    needs_small_tiles,
+)
 from jaxmask._src.backends.protocol import Inputs, Request
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.symbolic import least
@@ -44,7 +48,7 @@ def why_slower(request: Request) -> str | None:
     # The most keys up to which the portable kernels win. Padded queries cost Hopper ten copies.
     is_ragged = request.q_len % 8 != 0 or request.q_len < 128
     is_padded = is_ragged or any(n < 64 or n % 32 for n in (request.dim, request.value_dim))
-    most_keys = 2048 if dim <= 32 else 512 if is_padded else 128 if dim <= 64 else 0
+    most_keys = 2048 if dim <= 32 else MOST_PADDED_KEYS if is_padded else 128 if dim <= 64 else 0
     if not is_decoding and request.kv_len <= most_keys:
         return "Hopper's tiles are larger than the heads or the sequence"
     return None
