@@ -8,6 +8,7 @@ from flax import serialization
 
 import jaxmask as jm
 import jaxmask.linen
+from jaxmask._src.cache import pages
 from tests.support import data, oracle, rules
 from tests.support.checkpoints import through_orbax
 from tests.support.compiling import quick_jit
@@ -110,6 +111,15 @@ def test_a_row_that_gets_no_page_is_flagged_and_a_later_one_is_served():
     out, cache = run(paged(3, batch=3), np.arange(4) < np.array([[3], [4], [2]]))
     np.testing.assert_allclose(out, [[1, 1.5, 3, 0], [np.nan] * 4, [1, 1.5, 0, 0]])
     assert (cache.overflowed.tolist(), cache.free_pages) == ([False, True, False], 0)
+
+
+@pytest.mark.parametrize("most", [1, 2, 5])
+def test_rows_get_pages_in_turn_and_one_that_does_not_fit_is_passed_over(most):
+    needs, free = data.integers(most + 1, 300, 6), data.integers(3 * most, 300, seed=1)
+    got = quick_jit(jax.vmap(lambda *row: pages._served(*row, most)))(needs, free)
+    for is_served, need in zip(np.transpose(got), needs.T, strict=True):
+        np.testing.assert_array_equal(is_served, need <= free)
+        free = free - need * is_served
 
 
 @slow

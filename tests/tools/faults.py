@@ -100,8 +100,8 @@ FAULTS = {
     ),
     "a_shared_page_is_written_in_place": Fault(
         "cache/pages.py",
-        " & (last_user[begun] == rows)",
-        "",
+        "writers_so_far == users[begun]",
+        "writers_so_far > 0",
         "cache/test_sequences_of_edits.py::test_every_row_is_its_list_of_tokens[int8_pages]",
     ),
     "a_rewound_ring_shows_what_was_rewound": Fault(
@@ -129,7 +129,7 @@ FAULTS = {
         "backends/test_tables.py::test_a_table_of_distances[pallas-70-135-64]",
     ),
     "band_skips_a_corner": Fault(
-        "backends/gpu/sm90/query_stream.py",
+        "backends/gpu/common/tile.py",
         "ahead - ROWS < high",
         "ahead - ROWS + 1 < high",
         "backends/test_banded.py::test_bands_that_end_at_or_just_past_a_tiles_corner[pallas-1-1]",
