@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import data, rules, score_mods
-from tests.support.checks import for_a_gpu, not_interpreted, tiled_only
+from tests.support.checks import directions, for_a_gpu, kernels_only, not_interpreted, tiled_only
 
 pytestmark = [tiled_only, pytest.mark.slow_without_kernels]
 CAUSAL = rules.causal()
@@ -32,6 +32,23 @@ def test_padding_may_hold_nan_and_offsets_cancel(backend):
     x, real = backend.inputs(140, heads=2, dim=128), data.holes(140) & (np.arange(140) < 120)
     rule, x = CAUSAL & rules.padding(real, q_valid=real), data.with_offsets(x, k=32, v=4)
     backend.check_tangents(rule, x, real=real, float32_bound=1e-3)
+
+
+@not_interpreted
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_keys_without_weight_may_move_far(backend, softcap):
+    x, is_first = data.with_offsets(backend.inputs(40, 200), k=4), np.arange(200) < 64
+    dq, dk, dv = directions(x)
+    along = dq, (dk + np.where(is_first, 1000, 16)[:, None, None]).astype(dk.dtype), dv
+    options = {"bias": np.float32(-40 * is_first)} | ({"softcap": softcap} if softcap else {})
+    backend.check_tangents(rules.EVERYTHING, x, along, float32_bound=1e-3, **options)
+
+
+@kernels_only
+@not_interpreted
+def test_small_tangents_on_long_rows_in_float16(backend):
+    x = data.inputs(jnp.float16, 40, 2048, dim=16)
+    backend.check_tangents(rules.EVERYTHING, x, tuple(d / 4096 for d in directions(x)))
 
 
 OPTIONS = {

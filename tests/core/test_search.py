@@ -12,4 +12,4 @@ def test_it_is_searchsorted_in_one_step_or_several(size, count):
     ordered = np.sort(data.integers(size, size)).astype(np.int32)
     values = np.int32([-1, size, *data.integers(size, count, seed=1)])
     expected = np.searchsorted(ordered, values, "right")
-    np.testing.assert_array_equal(first_above(ordered, values), expected)
+    np.testing.assert_array_equal(first_above(ordered, values, probes=1 << 18), expected)

@@ -151,16 +151,13 @@ class Backend:
             else:
                 self._assert_like_dense(name, result, getattr(dense, name), right)
 
-    def check_tangents(self, rule, x, *, real=True, float32_bound=0, **options):
+    def check_tangents(self, rule, x, along=None, *, real=True, float32_bound=0, **options):
         """The tokens that are not `real` hold NaN, and so do their tangents."""
-        given = x[:3], directions(x)
+        given = x[:3], along or directions(x)
         spoiled = jax.tree.map(lambda a: jnp.where(np.reshape(real, (-1, 1, 1)), a, np.nan), given)
         run = quick_jit(with_tangents, static_argnames=STATIC_OPTIONS)
         got = run(*spoiled, rule.mask(), implementation=self.name, **options)
-        self.assert_tangents(got, rule, x, float32_bound, **options)
-
-    def assert_tangents(self, got, rule, x, float32_bound=0, **options):
-        exact = oracle.tangents(x[:3], directions(x), **for_the_oracle(rule, x, **options))
+        exact = oracle.tangents(*given, **for_the_oracle(rule, x, **options))
         bound = 0.01 if x.q.dtype.itemsize == 2 else float32_bound or 200 * np.finfo(np.float32).eps
         for name, result, right in zip(("d_out", "d_lse"), got, exact, strict=True):
             result = np.asarray(result, np.float64)

@@ -36,8 +36,8 @@ _OFFSETS = "backends/test_offsets.py::test_a_large_offset_of_the_keys_costs_noth
 FAULTS = {
     "tangents_not_centred": Fault(
         "backends/gpu/common/tile_tangent.py",
-        "(total > _LEAST_WEIGHT), mean, centre)",
-        "(total > _LEAST_WEIGHT), 0 * mean, centre)",
+        "jnp.where(anchors < 0, 0, centre)",
+        "jnp.where(anchors < 0, 0, 0 * centre)",
         "backends/test_tangents.py::test_padding_may_hold_nan_and_offsets_cancel[pallas]",
     ),
     "chunk_edge_off_by_one": Fault(

@@ -43,7 +43,7 @@ def reserve(
     free_so_far = jnp.cumsum(users == 0, dtype=jnp.int32)
     is_served = _served(is_needed.sum(1, dtype=jnp.int32), free_so_far[-1], most_pages)
     is_needed &= is_served[:, None]
-    new = first_above(free_so_far, jnp.cumsum(is_needed, dtype=jnp.int32) - 1)
+    new = first_above(free_so_far, jnp.cumsum(is_needed, dtype=jnp.int32) - 1, probes=1 << 18)
     new = new.reshape(is_needed.shape)
     table = table.at[rows[:, None], jnp.where(is_needed, columns, table.shape[1])].set(new)
     cache = replace(cache, page_table=table.reshape(cache.page_table.shape))

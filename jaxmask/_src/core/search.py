@@ -9,15 +9,16 @@ from jaxtyping import Array, Int32
 from jaxmask._src.core.limits import MOST_TOKENS
 from jaxmask._src.core.symbolic import is_symbolic, least
 
-_PROBES = 1 << 18  # Those of a step, for all values together, though each has 31 at least.
 
+@functools.partial(jax.jit, static_argnames="probes")
+def first_above(ordered: Int32[Array, "n"], values: Array, probes: int = 0) -> Array:
+    """`searchsorted` on the right, for symbolic sizes too.
 
-@jax.jit
-def first_above(ordered: Int32[Array, "n"], values: Array) -> Array:
-    """`searchsorted` on the right, for symbolic sizes too. A step finds a digit of the result."""
+    A step finds a digit of the result: five bits, or more within so many `probes` for all values.
+    """
     size = ordered.shape[0]
     bits = (MOST_TOKENS if is_symbolic(size) else size).bit_length()
-    digit = max(5, (_PROBES // max(least(values.size, _PROBES), 1)).bit_length() - 1)
+    digit = max(5, (probes // max(least(values.size, probes), 1)).bit_length() - 1)
 
     def with_digit(count: Array, bit: int) -> Array:
         steps = jnp.arange(1, 1 << min(digit, bits - bit), dtype=jnp.int32)

@@ -24,9 +24,8 @@ from jaxmask._src.planning.block_list import BlockList, column_tile
 
 
 class _Refs(NamedTuple):
-    q: Ref
+    own: tuple[Ref, ...]  # The queries and their tangent, in whole tiles.
     queries: Ref  # In shared memory. Their tangent stays in registers, as small cards lack room.
-    dq: Ref
     stream: KeyStream
     block_list: BlockList
     real: Ref | None  # Zero for the keys that are padding.
@@ -39,9 +38,8 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
     block_list = visibility.block_list(tiling.shape())
     order = TileScheduler.of(q, k, block_list)
     refs = _Refs(
-        q=q,
+        own=tuple(layout.in_whole_tiles(x, tiling.rows, tiling.width(q)) for x in (q, dq)),
         queries=buffer(tiling.rows, tiling.width(q), dtype=q.dtype),
-        dq=layout.in_whole_tiles(dq, tiling.rows, tiling.width(q)),
         stream=KeyStream.of(tiling, k, dk, v, dv),
         block_list=block_list,
         real=real_flags(visibility.by_key, k.shape[2], tiling.columns),
@@ -51,13 +49,13 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
 
     def body(refs: _Refs) -> None:
         item = order.item(lax.axis_index("block"))
-        (own,), (mine, (band,)) = (
-            own_tiles(item, None, [refs.q], [refs.queries]),
-            bands_of(item, tiling),
-        )
-        first, start = refs.known.start(band, block_list.shape)
-        queries, tokens = own.destination.at[mine], (item.sequence, band.rows, item.head)
-        dq = plgpu.load(refs.dq.at[tokens], layout=MATRIX, optimized=False)
+        (own,) = own_tiles(item, None, refs.own[:1], [refs.queries])
+        mine, (band,) = bands_of(item, tiling)
+        given = [x.at[item.sequence, band.rows, item.head] for x in refs.own]
+        keys = [x.data for x in refs.stream.sources[:2]]
+        first, start = refs.known.start(band, block_list.shape, given, keys)
+        queries = own.destination.at[mine]
+        dq = plgpu.load(given[1], layout=MATRIX, optimized=False)
 
         def step(
             walk: Walk, carry: tuple[Array, RowTotals], prefetch: Prefetch, *tiles: Ref
@@ -74,7 +72,9 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
             return mma.accumulate(bands, [moved], v)[0], totals
 
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, q.shape[2], [own])
-        d_out = refs.known.finish(band, *pipeline.run(step, (matrix_of(0, tiling.width(v)), start)))
+        d_out = refs.known.finish(
+            first, *pipeline.run(step, (matrix_of(0, tiling.width(v)), start))
+        )
         stores.to_global(d_out, refs.d_out.at[item.sequence, :, item.head], band.first_row)
 
     exact = needs_exact_math(scoring, q.dtype)

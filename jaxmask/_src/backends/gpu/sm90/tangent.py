@@ -65,7 +65,10 @@ def tangent(inputs: Inputs, given: TangentArgs) -> Tangents:
     )
 
     def body(refs: _Refs) -> None:
-        scheduler = PersistentScheduler(order, refs.queue, refs.own, refs.stream, refs.block_list)
+        by_head = () if refs.known.anchors is None else (refs.known.anchors,)
+        scheduler = PersistentScheduler(
+            order, refs.queue, refs.own, refs.stream, refs.block_list, by_head
+        )
         scheduler.run(functools.partial(_compute, refs, scheduler))
 
     exact = needs_exact_math(scoring, q.dtype)
@@ -83,7 +86,9 @@ def _compute(
     width, dtype = refs.block_list.shape.columns, refs.d_out.dtype
     band = Tile(share.where, share.first_row, jnp.int32(0), width)
     span = load_span(refs.block_list.clauses[0], share.where, share.first_row)
-    first, start = refs.known.start(band, refs.block_list.shape)
+    given = scheduler.own(consumer, share, 0), (refs.stream.k, refs.stream.tangents[0])
+    first, start = refs.known.start(band, refs.block_list.shape, *given)
+    plgpu.commit_smem()  # Keeps TMA behind its reads of the queries.
     for x in refs.known.out:
         plgpu.async_prefetch(x.at[share.tokens])
 
@@ -135,5 +140,5 @@ def _compute(
 
     totals, sums = pl.run_scoped(accumulate, accumulator(refs.d_out.shape[3]))
     own.release(share.slot, when=steps.end == steps.first)
-    d_out = refs.known.finish(band, sums, totals)
+    d_out = refs.known.finish(first, sums, totals)
     send(Parcel(d_out, refs.staging.at[consumer], refs.d_out.at[share.tokens]))
