@@ -38,9 +38,11 @@ def pack(
         return (visible.astype(jnp.int32) << places[:, None]).sum(2, dtype=jnp.int32)
 
     numbers = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
-    if 0 in (like := jax.eval_shape(visible_at, places)).shape or numbers.shape[0] == 0:
-        return jnp.zeros((*like.shape[:2], numbers.shape[0], like.shape[3]), jnp.int32)
-    return jnp.moveaxis(map_in_chunks(word, numbers, _MOST_PAIRS // like.size), 0, 2)
+    batch, heads, _, rows = shape = jax.eval_shape(visible_at, numbers).shape
+    if 0 in shape:
+        return jnp.zeros(shape, jnp.int32)
+    most = _MOST_PAIRS // (batch * heads * WORD * rows)
+    return jnp.moveaxis(map_in_chunks(word, numbers, most), 0, 2)
 
 
 def pack_band(
