@@ -4,6 +4,7 @@ Inside jaxmask the words are int32 and come before the rows, so that the threads
 hold neighbouring rows, read neighbouring words.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -26,23 +27,22 @@ def layout(columns: int) -> Layout:
 
 
 def pack(
-    visible_at: Callable[[Int32[Array, "n"]], Bool[Array, "#batch #heads n rows"]],
-    columns: int,
-) -> Words:
+    visible_at: Callable[[Int32[Array, "n"]], Bool[Array, "*lead n rows"]], columns: int
+) -> Int32[Array, "*lead words rows"]:
     """Packs what `visible_at` says of the columns it is given, a few words at a time."""
     places = jnp.arange(WORD, dtype=jnp.int32)
 
-    def word(number: Array) -> Int32[Array, "#batch #heads rows"]:
+    def word(number: Array) -> Int32[Array, "*lead rows"]:
         column = number * WORD + places
         visible = visible_at(jnp.minimum(column, columns - 1)) & (column < columns)[:, None]
-        return (visible.astype(jnp.int32) << places[:, None]).sum(2, dtype=jnp.int32)
+        return (visible.astype(jnp.int32) << places[:, None]).sum(-2, dtype=jnp.int32)
 
     numbers = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
-    batch, heads, _, rows = shape = jax.eval_shape(visible_at, numbers).shape
+    *lead, _, rows = shape = jax.eval_shape(visible_at, numbers).shape
     if 0 in shape:
         return jnp.zeros(shape, jnp.int32)
-    most = _MOST_PAIRS // (batch * heads * WORD * rows)
-    return jnp.moveaxis(map_in_chunks(word, numbers, most), 0, 2)
+    most = _MOST_PAIRS // math.prod([*lead, WORD, rows])
+    return jnp.moveaxis(map_in_chunks(word, numbers, most), 0, -2)
 
 
 def pack_band(
