@@ -164,7 +164,7 @@ def test_a_query_that_sees_nothing_gives_zeros_where_jax_gives_the_mean():
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_misuse_raises(options, error, message):
-    operands = data.inputs(np.float32, 2, dim=4)[:3]
+    operands = data.inputs(np.float32, 2, dim=260)[:3]  # Too wide for the kernels.
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda: jm.dot_product_attention(*operands, **options))
 

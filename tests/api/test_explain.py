@@ -24,7 +24,7 @@ def counts(report):
     [EVERYTHING, sliding_window(1500), causal() & segments(IDS)],
     ids=["none", "window", "documents"],
 )
-def test_tile_counts(rule):
+def test_tile_counts(on_cpu, rule):
     report = jm.explain(X, X, X, rule.mask())
     rows, columns = report.tile_shape
     visible = np.broadcast_to(rule.visible(TOKENS, TOKENS), (BATCH, 1, TOKENS, TOKENS))

@@ -73,7 +73,9 @@ def test_a_symbolic_batch_and_symbolic_lengths(name, sizes):
     b, t, s = sizes
     shapes = f"{b}, {t}, ...", f"{b}, {s}, ...", f"{b}, {t}", f"{b}, {s}"
     run = jax.jit(PROGRAMS[name])
-    stored = export.export(run)(*export.symbolic_args_specs(arguments(1, 1, 1), shapes)).serialize()
+    stored = export.export(run, platforms=["cpu"])(
+        *export.symbolic_args_specs(arguments(1, 1, 1), shapes)
+    ).serialize()
     for given in [arguments(3, 270, 300), arguments(1, 5, 2)][: 2 if name == "union" else 1]:
         got = export.deserialize(stored).call(*given)
         chex.assert_trees_all_close(got, run(*given), atol=1e-4, rtol=1e-4)
@@ -85,7 +87,7 @@ def test_a_cache_is_an_argument_and_a_result(kind):
     cls, x = jm.PagedKVCache if "pages" in kind else jm.KVCache, data.normal(2, 3, 1, 4)
     step = jax.jit(lambda cache, mask: cache.attend(x, x, x, mask))
     given = cls.empty(2, 8, 1, 4, "float32", **kind), jm.causal()
-    loaded = export.deserialize(export.export(step)(*given).serialize())
+    loaded = export.deserialize(export.export(step, platforms=["cpu"])(*given).serialize())
     chex.assert_trees_all_close(loaded.call(*given), step(*given))
 
 

@@ -158,7 +158,7 @@ def test_every_layer_of_a_trained_model(backend, model, reproducible):
 
 
 @pytest.mark.parametrize("T", [pytest.param(3, marks=[slow, not_interpreted]), 70])
-def test_taking_gradients_changes_no_bit_of_the_results(backend, T):
+def test_taking_gradients_changes_no_bit_of_the_results(on_cpu, backend, T):
     x, sinks = data.with_offsets(inputs(T, TOKENS), v=4), np.float32([1])
     alone = jax.jit(backend.attend(jm.causal(), sinks=sinks))(*x[:3])
     differentiated, _ = jax.jit(lambda *xs: jax.vjp(backend.attend(jm.causal(), sinks=sinks), *xs))(

@@ -139,7 +139,7 @@ def through_msgpack(tree, target, _):
 
 def through_orbax(tree, target, folder):
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "cache", tree)
+        checkpointer.save(folder / "cache", jax.device_get(tree))
         checkpointer.wait_until_finished()
         return [checkpointer.restore(folder / "cache", like) for like in (None, target)]
 

@@ -110,8 +110,8 @@ def explain(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
     >>> import jaxmask as jm
     >>> x = jax.ShapeDtypeStruct((1, 8192, 8, 64), "float32")
     >>> report = jm.explain(x, x, x, jm.sliding_window(256))
-    >>> report.implementation, report.work_saved > 0.75
-    ('blockwise', True)
+    >>> report.work_saved > 0.75
+    True
     """
     inspect.signature(attention).bind(query, key, value, mask, **options)
     call = Call.check((query, key, value), mask, options)

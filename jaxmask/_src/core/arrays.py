@@ -90,18 +90,6 @@ def map_leading(function: Callable[..., Any], *args: Any) -> Any:
     return jax.vmap(function, axes)(*args)
 
 
-def map_in_chunks(function: Callable[[Any], Any], items: Any, most: int) -> Any:
-    """`vmap` over at `most` so many items at a time, which bounds the memory, but one at least."""
-    if is_symbolic(count := jax.tree.leaves(items)[0].shape[0], most):
-        return jax.lax.map(function, items)
-    if (chunks := tile_count(count, max(1, most))) <= 1:
-        return jax.vmap(function)(items)
-    # Even chunks, as a shorter last one would be compiled by itself.
-    even = jax.tree.map(lambda x: pad_axis(x, 0, round_up(count, chunks), "edge"), items)
-    results = jax.lax.map(function, even, batch_size=tile_count(count, chunks))
-    return jax.tree.map(lambda x: x[:count], results)
-
-
 @contextlib.contextmanager
 def default_promotion() -> Iterator[None]:
     """NumPy's broadcasting and JAX's standard dtypes, which the index arithmetic is written for.

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from jaxtyping import Array, Int32
 
 from jaxmask._src.core.arrays import (
     by_group,
-    map_in_chunks,
     map_leading,
     pad_axis,
+    round_up,
     tile_count,
 )
 from jaxmask._src.core.limits import MOST_TOKENS
@@ -101,7 +101,7 @@ def _search(
             kinds = jnp.where(tiles < column_tiles, kinds, -1)
         return _runs(kinds, tiles, candidates if has_bits(whole) else MAX_RUNS)
 
-    planned = map_in_chunks(plan_row, jnp.arange(row_tiles, dtype=jnp.int32), _CHUNK // candidates)
+    planned = _in_chunks(plan_row, jnp.arange(row_tiles, dtype=jnp.int32), _CHUNK // candidates)
     entries, stops, counts = (jnp.moveaxis(x, 0, 2) for x in planned)
     return entries, stops, counts
 
@@ -136,7 +136,7 @@ def _with_listed(
             return jnp.where(stop > first, jnp.where(stop == first + 1, own, of_run), -1)
 
         cost = entries.shape[1] + sum(tiles[0].shape[0] for tiles in listed) // row_tiles
-        kinds = map_in_chunks(kind_of, (row, first, stop), _CHUNK // cost)
+        kinds = _in_chunks(kind_of, (row, first, stop), _CHUNK // cost)
         is_live = kinds >= 0
         place = jnp.where(is_live, jnp.cumsum(is_live, dtype=jnp.int32) - 1, row.shape[0])
         runs = jnp.stack([(first << CLAUSE_BITS) | kinds, stop])
@@ -157,6 +157,18 @@ def _sorted(row: Array, column: Array, rows: int, columns: int) -> Sequence[Arra
         return lax.sort((row, column), num_keys=2, is_stable=False)
     key = lax.sort(row * (columns + 1) + jnp.minimum(column, columns), is_stable=False)
     return jnp.divmod(key, columns + 1)
+
+
+def _in_chunks(function: Callable[[Any], Any], items: Any, most: int) -> Any:
+    """`vmap` over at `most` so many items at a time, which bounds the memory, but one at least."""
+    if is_symbolic(count := jax.tree.leaves(items)[0].shape[0], most):
+        return lax.map(function, items)
+    if (chunks := tile_count(count, max(1, most))) <= 1:
+        return jax.vmap(function)(items)
+    # Even chunks, as a shorter last one would be compiled by itself.
+    even = jax.tree.map(lambda x: pad_axis(x, 0, round_up(count, chunks), "edge"), items)
+    results = lax.map(function, even, batch_size=tile_count(count, chunks))
+    return jax.tree.map(lambda x: x[:count], results)
 
 
 def _clauses(term: Term, rows: int, columns: int, shape: TileShape) -> tuple[Term, ...]:

@@ -4,20 +4,17 @@ Inside jaxmask the words are int32 and come before the rows, so that the threads
 hold neighbouring rows, read neighbouring words.
 """
 
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxmask._src.core.arrays import cut_axis, map_in_chunks, pad_axis, tile_count
+from jaxmask._src.core.arrays import cut_axis, pad_axis, tile_count
 from jaxmask.tiling import Layout
 
 WORD = 32
-_MOST_PAIRS = 1 << 25  # That are evaluated at once. XLA takes longer to compile a `%` of more.
 Words: TypeAlias = Int32[Array, "#batch #heads words rows"]
 
 
@@ -27,32 +24,34 @@ def layout(columns: int) -> Layout:
 
 
 def pack(
-    visible_at: Callable[[Int32[Array, "n"]], Bool[Array, "*lead n rows"]], columns: int
-) -> Int32[Array, "*lead words rows"]:
-    """Packs what `visible_at` says of the columns it is given, a few words at a time."""
-    places = jnp.arange(WORD, dtype=jnp.int32)
+    visible_at: Callable[[Int32[Array, "words"]], Bool[Array, "#batch #heads words rows"]],
+    columns: int,
+) -> Words:
+    """Packs what `visible_at` says of the columns it is given, which are one of every word's.
 
-    def word(number: Array) -> Int32[Array, "*lead rows"]:
-        column = number * WORD + places
+    Going bit by bit keeps every temporary at the number of words, never of pairs.
+    """
+    words = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
+
+    def with_bit(packed: Words, bit: Array) -> tuple[Words, None]:
+        column = words * WORD + bit
         visible = visible_at(jnp.minimum(column, columns - 1)) & (column < columns)[:, None]
-        return (visible.astype(jnp.int32) << places[:, None]).sum(-2, dtype=jnp.int32)
+        return packed | (visible.astype(jnp.int32) << bit), None
 
-    numbers = jnp.arange(tile_count(columns, WORD), dtype=jnp.int32)
-    *lead, _, rows = shape = jax.eval_shape(visible_at, numbers).shape
-    if 0 in shape:
-        return jnp.zeros(shape, jnp.int32)
-    most = _MOST_PAIRS // math.prod([*lead, WORD, rows])
-    return jnp.moveaxis(map_in_chunks(word, numbers, most), 0, -2)
+    empty = jnp.zeros_like(visible_at(words), jnp.int32)
+    if 0 in empty.shape:
+        return empty
+    return lax.scan(with_bit, empty, jnp.arange(WORD, dtype=jnp.int32), unroll=4)[0]
 
 
 def pack_band(
-    visible_at: Callable[[Int32[Array, "n rows"]], Bool[Array, "#batch #heads n rows"]],
+    visible_at: Callable[[Int32[Array, "words rows"]], Bool[Array, "#batch #heads words rows"]],
     first: Int32[Array, "rows"],
     count: int,
 ) -> Words:
     """Packs so many words of each row's columns from its `first` on. They wrap round the words."""
     span = count * WORD
-    start = first % span
+    start = first % span  # XLA takes a second to compile a `%` of every hundred million numbers.
 
     def at_places(places: Array) -> Array:
         ahead = places[:, None] - start
