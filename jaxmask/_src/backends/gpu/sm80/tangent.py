@@ -72,9 +72,8 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
             return mma.accumulate(bands, [moved], v)[0], totals
 
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, q.shape[2], [own])
-        d_out = refs.known.finish(
-            first, *pipeline.run(step, (matrix_of(0, tiling.width(v)), start))
-        )
+        sums, totals = pipeline.run(step, (matrix_of(0, tiling.width(v)), start))
+        d_out = refs.known.finish(first, sums, totals)
         stores.to_global(d_out, refs.d_out.at[item.sequence, :, item.head], band.first_row)
 
     exact = needs_exact_math(scoring, q.dtype)

@@ -10,11 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import layout
-from jaxmask._src.backends.gpu.common.fragments import (
-    ROWS,
-    Ref,
-    transposed,
-)
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.scorer import needs_exact_math
 from jaxmask._src.backends.gpu.common.tile import Tile
@@ -95,17 +91,13 @@ def _compute(
     def add(
         sums: Ref, step: Array, tile: Tile, totals: RowTotals, products: Ref, d_products: Ref
     ) -> RowTotals:
-        (q, dq), (k, dk) = (
-            scheduler.own(consumer, share, step),
-            map(transposed, keys.contents(step)),
-        )
+        q, dq = scheduler.own(consumer, share, step)
+        k, dk = map(transposed, keys.contents(step))
         plgpu.wgmma(products, q, k)
         plgpu.wgmma(d_products, q, dk)
         plgpu.wgmma(d_products, dq, k)
-        mask, tangent = (
-            TileMask(refs.block_list, tile, refs.stream.entry(step), span),
-            first.at(tile),
-        )
+        mask = TileMask(refs.block_list, tile, refs.stream.entry(step), span)
+        tangent = first.at(tile)
         weighed = tangent.weigh(plgpu.wgmma_accumulator_load(products, wait_n=2), mask)
         v, dv = values.wait(step)
         plgpu.wgmma(sums, tangent.factor(weighed[0], dtype), dv)
