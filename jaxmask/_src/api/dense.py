@@ -96,7 +96,8 @@ def _attention_weights(call: Call) -> Array:
         scores = score(-jnp.inf, inputs._replace(scoring=plain))
         if scoring.score_mod is not None:
             scores = reference.finish(scores, visibility, replace(scoring, softcap=None), -jnp.inf)
-        return (reference.softmax(scores, scoring)[0].astype(jnp.float32),)
+        weights, total, _ = reference.unnormalised(scores, scoring)
+        return ((weights / total).astype(jnp.float32),)
 
     return call.run(compute, "pairs")[0]
 

@@ -14,7 +14,7 @@ from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.base import Batch, Mask, Reach
+from jaxmask._src.masks.base import Batch, Everything, Mask, Reach
 from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.masks.printing import method_repr
 from jaxmask._src.masks.selection import Selection
@@ -66,7 +66,8 @@ def bind(mask: Mask, sizes: Sizes) -> Visibility:
         needed, ready = jax.eval_shape(translate), (planned.by_query, planned.by_key)
         if [x.shape for x in jax.tree.leaves(needed)] == [x.shape for x in jax.tree.leaves(ready)]:
             return planned
-    return Visibility(*translate(), (), sizes.q_len, sizes.kv_len)
+    hides_nothing = isinstance(mask, Everything)
+    return Visibility(*translate(), (), sizes.q_len, sizes.kv_len, hides_nothing=hides_nothing)
 
 
 @default_promotion()

@@ -1,14 +1,23 @@
-"""Dense attention, written to be obviously right. Quadratic; differentiable to any order."""
+"""Dense attention in plain jnp, which JAX transforms by itself. It also runs small calls."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.padding import without_padding
-from jaxmask._src.backends.protocol import Backend, Functions, Inputs, Output, PerQuery, Scores
-from jaxmask._src.core.arrays import accumulator_dtype
+from jaxmask._src.backends.protocol import (
+    Backend,
+    Functions,
+    Inputs,
+    Output,
+    PerQuery,
+    Scores,
+    headroom,
+)
+from jaxmask._src.core.arrays import accumulator_dtype, by_group
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
@@ -27,9 +36,11 @@ class Reference(Backend):
 
 def attend(inputs: Inputs) -> tuple[Output, PerQuery, PerQuery]:
     query, _, value, visibility, scoring = inputs
-    weights, lse = softmax(scores := score(-jnp.inf, inputs), scoring)
-    v = _by_head(without_padding(value, visibility.by_key), weights.dtype)
-    out = _product("bhts,bhsd->bhtd", weights, v).swapaxes(1, 2).astype(query.dtype)
+    weights, total, lse = unnormalised(scores := score(-jnp.inf, inputs), scoring)
+    # Dividing last saves a pass over all pairs.
+    shrink = headroom(visibility.kv_len, scores.dtype)
+    v = _by_head(without_padding(value, visibility.by_key), scores.dtype) * shrink
+    out = _by_token(_mix(weights, v) / (total * shrink)).astype(query.dtype)
     greatest = lax.stop_gradient(scores).max(-1, initial=-jnp.inf)
     return without_padding(out, visibility.by_query), lse.mT, greatest.mT
 
@@ -39,7 +50,7 @@ def score(fill: float, inputs: Inputs) -> Scores:
     dtype = accumulator_dtype(query.dtype)
     q = _by_head(without_padding(query, visibility.by_query), dtype)
     k = _by_head(without_padding(key, visibility.by_key), dtype)
-    scaled = scoring.scaled(lambda q: _product("bhtd,bhsd->bhts", q, k), q)
+    scaled = scoring.scaled(lambda q: _products(q, k), q)
     return finish(scaled, visibility, scoring, fill)
 
 
@@ -50,33 +61,49 @@ def finish(scaled: Scores, visibility: Visibility, scoring: Scoring, fill: float
         lambda x: x.astype(scaled.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
     )
     i, j = (jnp.arange(length, dtype=jnp.int32) for length in lengths)
-    return scoring.scores(scaled, dense(visibility.by_query, *lengths), i, j, fill)
+    visible = dense(visibility.by_query, *lengths) | visibility.hides_nothing
+    return scoring.scores(scaled, visible, i, j, fill)
 
 
-def softmax(scores: Scores, scoring: Scoring) -> tuple[Scores, Float[Array, "batch heads T"]]:
-    """The weights after dropout, and the lse."""
+def unnormalised(
+    scores: Scores, scoring: Scoring
+) -> tuple[Scores, Float[Array, "batch heads T 1"], Float[Array, "batch heads T"]]:
+    """The weights after dropout, the total that they are to be divided by, and the lse."""
     sinks = -jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None]
     row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
     row_max = lax.stop_gradient(jnp.maximum(row_max, sinks))
-    sees_nothing = row_max == -jnp.inf
-    row_max = jnp.where(sees_nothing, 0, row_max)
-    exponentials = jnp.exp(scores - row_max)
-    total = exponentials.sum(-1, keepdims=True) + jnp.exp(sinks - row_max)
-    total = jnp.where(sees_nothing, 1, total)
-    lse = jnp.where(sees_nothing, -jnp.inf, row_max + jnp.log(total))
-    # The choice keeps a hidden weight's gradient, which may have overflowed, out of the sums.
-    return scoring.drop(jnp.where(scores == -jnp.inf, 0, exponentials / total)), lse[..., 0]
+    # An empty row gets a total of 1 by arithmetic: on a CPU, a `where` would split the fusion.
+    shift = jnp.maximum(row_max, jnp.finfo(scores.dtype).min)
+    weights, is_empty = _exp(scores - shift), 1 - jnp.exp(row_max - shift)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sinks - shift) + is_empty
+    return scoring.drop(weights), total, (row_max + jnp.log(total))[..., 0]
 
 
+# A hidden weight's gradient may have overflowed, and zero times that would be NaN.
+_exp = jax.custom_jvp(lambda x: jnp.exp(x))
+_exp.defjvps(lambda tangent, weight, _: jnp.where(weight == 0, 0, weight * tangent))
+
+
+# With a dim of 1 in the transpose, XLA on a CPU copies a gradient once, not twice.
 def _by_head(x: Float[Array, "batch n heads dim"], dtype: Any) -> Float[Array, "batch heads n dim"]:
-    return x.astype(dtype).swapaxes(1, 2)
+    return x.astype(dtype)[:, :, :, None].transpose(0, 2, 3, 1, 4)[:, :, 0]
 
 
-def _product(
-    spec: str, left: Float[Array, "batch heads T n"], right: Float[Array, "batch kv_heads S dim"]
-) -> Float[Array, "batch heads T m"]:
-    """The heads that share a key head are stacked, so that its keys and values need no copy."""
-    (batch, heads, q_len, n), kv_heads = left.shape, right.shape[1]
-    stacked = left.reshape(batch, kv_heads, heads * q_len // max(kv_heads, 1), n)
-    product = jnp.einsum(spec, stacked, right, precision="highest")
-    return product.reshape(batch, heads, q_len, product.shape[3])
+def _by_token(x: Float[Array, "batch heads n dim"]) -> Float[Array, "batch n heads dim"]:
+    return x[:, :, None].transpose(0, 3, 1, 2, 4)[:, :, :, 0]
+
+
+def _products(
+    q: Float[Array, "batch heads T dim"], k: Float[Array, "batch kv_heads S dim"]
+) -> Scores:
+    groups = by_group(q, q.shape[1] // max(k.shape[1], 1))
+    products = jnp.einsum("bhgtd,bhsd->bhgts", groups, k, precision="highest")
+    return products.reshape(*q.shape[:3], k.shape[2])
+
+
+def _mix(
+    weights: Scores, v: Float[Array, "batch kv_heads S dim"]
+) -> Float[Array, "batch heads T dim"]:
+    (batch, heads, q_len, kv_len), kv_heads = weights.shape, v.shape[1]
+    stacked = weights.reshape(batch, kv_heads, heads * q_len // max(kv_heads, 1), kv_len)
+    return jnp.matmul(stacked, v, precision="highest").reshape(batch, heads, q_len, v.shape[3])

@@ -18,6 +18,7 @@ class Visibility:
     q_len: int = static()
     kv_len: int = static()
     is_of_cache: bool = static(default=False)  # Then most keys may be unseen, and hold anything.
+    hides_nothing: bool = static(default=False)  # Known at trace time.
 
     @property
     def is_same_for_all_heads(self) -> bool:
