@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import data, oracle, rules, trained
+from tests.support import checks, data, oracle, rules, trained
 from tests.tools.fuzz import cases, command, trial, workers
 
 
@@ -114,6 +114,23 @@ def test_cases_have_offsets_and_trained_tokens(monkeypatch):
         kind = case.tokens.split()[0]
         means[kind] = max(means[kind], np.float32(case.x.k).mean())
     assert means["normal"] < 1 < 3 < means["offsets"] < 33 < means["layer"]
+
+
+def test_the_judge_sees_a_tangent_that_lacks_one_keys_move(case):
+    case, (dq, dk, dv) = dataclasses.replace(case, function="tangents"), checks.directions(case.x)
+
+    def wrong_along(dk):
+        d_out, d_lse = oracle.tangents(case.x[:3], (dq, dk, dv), case.visible)
+        return wrong_results(case, oracle.Result(d_out.astype(dq.dtype), np.float32(d_lse)))
+
+    assert wrong_along(dk) == set()
+    assert wrong_along(dk * (np.arange(300) != 150)[:, None, None]) == {"out", "lse"}
+
+
+def test_cases_have_tangents_and_short_calls():
+    drawn = [cases.draw(0, number, "pallas_mma", longest=100) for number in range(40)]
+    assert {case.function for case in drawn} == {"attention", "masked_scores", "tangents"}
+    assert {case.is_tiled for case in drawn} == {True, False}
 
 
 def test_the_judge_sees_a_wrong_dtype(case):

@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 class Case:
     """NumPy values among the `options` are traced, and Python ones are not."""
 
-    function: str  # "attention" or "masked_scores".
+    function: str  # "attention", "masked_scores" or "tangents".
     implementation: str
     sizes: Sizes
     x: data.Inputs
@@ -46,6 +46,7 @@ class Case:
     kv_real: np.ndarray = np.True_
     is_banded: bool = False  # Drawn for the kernels' banded path, which 1% of others would take.
     tokens: str = "normal draws"
+    is_tiled: bool = True  # Whether it runs as a long call would, however short it is.
 
     @property
     def visible(self):
@@ -69,6 +70,7 @@ class Case:
         mask = f"({self.rule}).{self.form}(T, S)" if self.form else self.rule
         options = "".join(f", {name}={_brief(value)}" for name, value in self.options.items())
         notes = [f"{self.implementation} {self.x.q.dtype} {self.sizes}", self.tokens]
+        notes += ["may take the paths for short calls"] * (not self.is_tiled)
         notes += ["d_lse"] * (self.x.d_lse is not None)
         notes += [f"padding holds {self.garbage}"] * (self.garbage is not None)
         return re.sub(r"\s+", " ", f"{self.function}({mask}{options})  # {', '.join(notes)}")
@@ -84,6 +86,7 @@ def draw(seed, number, implementation=None, longest=700, *, with_trained=False):
     """Without an `implementation`, most cases run blockwise and the rest on the reference."""
     rng = np.random.default_rng([seed, number])
     case, kind = _call(rng, implementation, longest), rng.random()
+    case = _varied(np.random.default_rng([seed, number, 1]), case)
     if kind < 0.3:
         offsets = [pick(rng, 0, 4, -4, most) for most in (1, 32, 4)]
         return replace(case, x=data.with_offsets(case.x, *offsets), tokens=f"offsets {offsets}")
@@ -92,6 +95,14 @@ def draw(seed, number, implementation=None, longest=700, *, with_trained=False):
         x = _from_a_layer(rng, trained.inputs(model, layer), case.x)
         return replace(case, x=x, tokens=f"layer {layer} of {model}")
     return case
+
+
+def _varied(rng, case):
+    is_jvp = case.function == "attention" and not case.is_banded and rng.random() < 0.15
+    function = "tangents" if is_jvp else case.function
+    # Hopper's kernels would leave a short call to the portable ones.
+    is_tiled = case.implementation == "pallas" or rng.random() < 0.6
+    return replace(case, function=function, is_tiled=is_tiled)
 
 
 def _call(rng, implementation, longest):

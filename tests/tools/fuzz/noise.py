@@ -14,6 +14,7 @@ from tests.support.oracle import for_each_key_head, sum_to_shape, swap_tokens_an
 FLOAT32_ERROR = 2.0**-19  # Of a chain of operations, relative to the greatest value in it.
 TERMS_ERROR = 2.0**-17  # In its place, where the kernels split a float32 into two bfloat16.
 TANH_ERROR = 2.0**-11  # Of a GPU's own instruction.
+DIFFERENCE_ERROR = 1e-9  # Of central differences in float64.
 REMAINDER_BITS = 6  # That the backward pass knows of a 16-bit output, beyond its own.
 
 
@@ -77,6 +78,48 @@ def of_scores(scores, exact, visible, d_scores, dtype, *, has_fast_tanh):
     of_pair = visible * (_unit(dtype) ** 2 + of_score**2) * d_scores**2
     noise = _as_results(_of_gradients(scores, [1.0], of_pair, of_pair), exact, dtype, 0)
     return noise._replace(out=visible * of_score)
+
+
+def of_tangents(x, along, exact, visible, *, has_fast_tanh, **options):
+    """The same for `oracle.tangents`."""
+    weights, dtype = oracle.Weights(x.q, x.k, visible, **options), x.q.dtype
+    scores, p, moves = weights.scores, weights.of_keys, oracle.Scores(*along[:2])
+    v, dv = (oracle.for_each_query_head(values, x.q.shape[-2]) for values in (x.v, along[2]))
+    gains, rounding = _gains(scores), _unit(dtype) ** 2
+    of_score = _score_error(scores, gains, has_fast_tanh)
+    lse = np.nan_to_num(weights.lse, neginf=0)[..., None]
+    of_weight = of_score + (p * of_score).sum(-1, keepdims=True) + FLOAT32_ERROR * (1 + abs(lse))
+
+    d_scaled = scores.scale * (moves.q @ scores.k.mT + scores.q @ moves.k.mT)
+    terms = abs(scores.scale) * np.sqrt(moves.q**2 @ scores.k.mT**2 + scores.q**2 @ moves.k.mT**2)
+    of_move = FLOAT32_ERROR * (terms + abs(d_scaled))
+    if "softcap" in options or "score_fn" in options:  # Their slopes err as the score does.
+        of_move += abs(d_scaled) * (2 * of_score + 2 * TANH_ERROR * has_fast_tanh)
+    slope = 1 if scores.score_fn is None else scores.score_fn.slopes(scores.biased)[0]
+    d_scores = np.where(visible, d_scaled * scores.cap_slope * slope, 0)
+    # In 16 bits a row is centred before it is rounded, at any of its heavy keys or at a sink's 0.
+    d_lse, is_heavy = exact.lse.mT[..., None], p * 256 >= p.max(-1, keepdims=True)
+    spread = (d_scores - d_lse) ** 2
+    spread += (spread * is_heavy * visible).max(-1, keepdims=True)
+    spread += d_lse**2 * ("score_fn" in options or "sinks" in options)
+    relative = rounding + of_weight**2
+    of_moved = relative * spread + (of_move * gains[0]) ** 2 + of_weight**2 * d_scores**2
+    underflow = visible * _least(dtype) ** 2
+    # Under a cap, many keys of a row may have one weight, and all be rounded the same way.
+    of_moved = p ** (1 if "softcap" in options else 2) * of_moved + underflow
+
+    out = weights.values @ v
+    of_out = of_moved * weights.dropout**2 @ v**2 + of_moved.sum(-1, keepdims=True) * out**2
+    of_out += (relative * p**2 + underflow) * weights.dropout**2 @ dv**2
+    # What is left of the centre multiplies the error of the output.
+    of_out += spread.max(-1, keepdims=True, where=is_heavy, initial=0) * (
+        relative * weights.values**2 @ v**2
+    )
+    # The oracle's own error, which shows where a sink takes nearly all the weight.
+    floor = (DIFFERENCE_ERROR * (1 + abs(lse))) ** 2 * visible.any(-1, keepdims=True)
+    of_lse = (of_moved.sum(-1, keepdims=True) + floor)[..., 0]
+    squares = oracle.Result(swap_tokens_and_heads(of_out + floor), of_lse.mT)
+    return _as_results(squares, exact, dtype, shared_error=(visible * of_weight).max())
 
 
 def _unit(dtype):

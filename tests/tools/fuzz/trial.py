@@ -1,5 +1,6 @@
 """Runs a case as one program, and judges its results by the oracle's."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -41,8 +42,11 @@ def program(case):
     fixed = {name: x for name, x in case.options.items() if type(x) in (bool, int, float)}
     traced = {name: x for name, x in case.options.items() if name not in fixed}
 
-    @always_tiled()
     def run(x, mask, traced):
+        with always_tiled() if case.is_tiled else contextlib.nullcontext():
+            return results(x, mask, traced)
+
+    def results(x, mask, traced):
         if case.form:
             mask = getattr(mask, case.form)(T, S, batch=batch, heads=heads)
         options, kept = fixed | traced, None
@@ -51,17 +55,17 @@ def program(case):
             kept = dropout_pattern(case.sizes.pairs, rate, options["dropout_rng"], **shared)
         if case.function == "tangents":
             options |= {"implementation": case.implementation}
-            return oracle.Result(*with_tangents(x[:3], directions(case.x), mask, **options)), kept
-        attend = _FUNCTIONS[case.function]
-        results = with_gradients(
-            attend, x, mask=mask, implementation=case.implementation, **options
-        )
-        return results, kept
+            along = spoiled(*directions(case.x))
+            return oracle.Result(*with_tangents(x[:3], along, mask, **options)), kept
+        options |= {"mask": mask, "implementation": case.implementation}
+        return with_gradients(_FUNCTIONS[case.function], x, **options), kept
 
-    def spoiled(tokens, real):
-        return np.where(real[..., None, None], tokens, np.asarray(case.garbage or 0, tokens.dtype))
+    def spoiled(q, k, v):
+        garbage = np.asarray(case.garbage or 0, q.dtype)
+        pairs = (q, case.q_real), (k, case.kv_real), (v, case.kv_real)
+        return tuple(np.where(real[..., None, None], tokens, garbage) for tokens, real in pairs)
 
-    q, k, v = map(spoiled, case.x[:3], (case.q_real, case.kv_real, case.kv_real))
+    q, k, v = spoiled(*case.x[:3])
     return run, (case.x._replace(q=q, k=k, v=v), case.rule.mask(), traced)
 
 
@@ -90,15 +94,16 @@ def _has_fast_tanh(case):
     return needs_cuda(case.implementation) and case.x.q.dtype.itemsize == 2
 
 
-def _oracle_options(case):
+def _oracle_options(case, kept=None):
     names = "scale", "softcap", "bias", "score_fn", "sinks"
-    return {name: case.options[name] for name in names if name in case.options}
+    options = {name: case.options[name] for name in names if name in case.options}
+    if kept is not None:
+        options["dropout"] = kept / (1 - case.options["dropout_rate"])
+    return options
 
 
 def _expected_attention(case, kept):
-    x, visible, options = case.x, case.visible, _oracle_options(case)
-    if kept is not None:
-        options["dropout"] = kept / (1 - case.options["dropout_rate"])
+    x, visible, options = case.x, case.visible, _oracle_options(case, kept)
     exact = oracle.attention(*x[:3], visible, d_out=x.d_out, d_lse=x.d_lse, **options)
     is_fast = _has_fast_tanh(case)
     return exact, noise.of_attention(x, exact, visible, has_fast_tanh=is_fast, **options)
@@ -113,11 +118,11 @@ def _expected_scores(case, _):
     return exact._replace(out=filled), noises
 
 
-def _expected_tangents(case, _):
-    """Only the stress run has these, without options. Their noise is that of the largest."""
-    exact = oracle.Result(*oracle.tangents(case.x[:3], directions(case.x), case.visible))
-    unit = noise.FLOAT32_ERROR if case.x.q.dtype == np.float32 else 2.0**-9
-    return exact, jax.tree.map(lambda x: np.full_like(x, unit * abs(x).max()), exact)
+def _expected_tangents(case, kept):
+    x, along, options = case.x, directions(case.x), _oracle_options(case, kept)
+    exact = oracle.Result(*oracle.tangents(x[:3], along, case.visible, **options))
+    is_fast = _has_fast_tanh(case)
+    return exact, noise.of_tangents(x, along, exact, case.visible, has_fast_tanh=is_fast, **options)
 
 
 _EXPECTED = {
