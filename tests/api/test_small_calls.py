@@ -22,6 +22,16 @@ def test_only_larger_calls_have_loops(name, T, S, loops):
     assert ("stablehlo.while" in program) == loops
 
 
+@pytest.mark.parametrize(("names", "products"), [(["jaxmask"], 7), ([], 8)])
+def test_with_its_residuals_saved_only_the_scores_are_computed_again(names, products):
+    def loss(*operands):
+        return (jm.attention(*operands, jm.causal()) ** 2).sum()
+
+    saving = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names(*names))
+    program = jax.make_jaxpr(jax.value_and_grad(saving, (0, 1, 2)))(*[array(2, 40, 2, 8)] * 3)
+    assert str(program).count("dot_general[") == products
+
+
 def test_explain_counts_one_tile_for_each_sequence():
     report = jm.explain(*[array(3, 300, 2, 8)] * 3, jm.causal())
     assert (report.implementation, report.tile_shape) == ("blockwise", (300, 300))

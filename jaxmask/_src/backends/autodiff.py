@@ -19,6 +19,7 @@ from jaxmask._src.backends.batching import vmap_as_batch
 from jaxmask._src.backends.blockwise import any_order
 from jaxmask._src.backends.correction import has_known_sums
 from jaxmask._src.backends.protocol import (
+    RESIDUALS,
     Attended,
     BackwardArgs,
     Inputs,
@@ -36,8 +37,6 @@ from jaxmask._src.core.device import default_device
 from jaxmask._src.core.mesh import auto_again, varying
 from jaxmask._src.core.opaque import ZERO, moved, opaque
 from jaxmask._src.scores.scoring import Scoring
-
-RESIDUALS = "jaxmask"  # Their name, for checkpoint policies.
 
 
 class _Results(NamedTuple):

@@ -20,6 +20,8 @@ from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.score_mod import Cut
 from jaxmask._src.scores.scoring import Scoring
 
+RESIDUALS = "jaxmask"  # Their name, for checkpoint policies.
+
 Query: TypeAlias = Float[Array, "batch T heads dim"]
 Key: TypeAlias = Float[Array, "batch S kv_heads dim"]
 Value: TypeAlias = Float[Array, "batch S kv_heads value_dim"]

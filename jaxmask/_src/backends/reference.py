@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.padding import without_padding
 from jaxmask._src.backends.protocol import (
+    RESIDUALS,
     Backend,
     Functions,
     Inputs,
@@ -40,7 +42,8 @@ def attend(inputs: Inputs) -> tuple[Output, PerQuery, PerQuery]:
     # Dividing last saves a pass over all pairs.
     shrink = headroom(visibility.kv_len, scores.dtype)
     v = _by_head(without_padding(value, visibility.by_key), scores.dtype) * shrink
-    out = _by_token(_mix(weights, v) / (total * shrink)).astype(query.dtype)
+    mixed = checkpoint_name(_mix(weights, v), RESIDUALS)
+    out = _by_token(mixed / (total * shrink)).astype(query.dtype)
     greatest = lax.stop_gradient(scores).max(-1, initial=-jnp.inf)
     return without_padding(out, visibility.by_query), lse.mT, greatest.mT
 
@@ -71,11 +74,12 @@ def unnormalised(
     """The weights after dropout, the total that they are to be divided by, and the lse."""
     sinks = -jnp.inf if scoring.sinks is None else scoring.sinks[:, :, None, None]
     row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
-    row_max = lax.stop_gradient(jnp.maximum(row_max, sinks))
+    row_max = checkpoint_name(lax.stop_gradient(jnp.maximum(row_max, sinks)), RESIDUALS)
     # An empty row gets a total of 1 by arithmetic: on a CPU, a `where` would split the fusion.
     shift = jnp.maximum(row_max, jnp.finfo(scores.dtype).min)
     weights, is_empty = _exp(scores - shift), 1 - jnp.exp(row_max - shift)
     total = weights.sum(-1, keepdims=True) + jnp.exp(sinks - shift) + is_empty
+    total = checkpoint_name(total, RESIDUALS)
     return scoring.drop(weights), total, (row_max + jnp.log(total))[..., 0]
 
 
