@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
@@ -154,7 +155,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         options = closures.all_opened(layer.options_of(self) | {"sinks": self.sinks, "bias": bias})
         masks = options.pop("mask"), mask
         out, cache, weights = (layer.recall if recalls else layer.attend)(
-            self.qkv_promote_dtype(tuple(operands), dtype=self.dtype),
+            promote_dtype(tuple(operands), dtype=self.dtype),
             layer.joined(*masks, is_causal=is_causal, decode=decode and not recalls),
             options | self._dropout(deterministic, rngs),
             layer.Tokens(valid, input_positions, parents, memory_valid),
@@ -266,4 +267,6 @@ def edit_caches(model: nnx.Module, edit: Callable[..., Cache], *others: nnx.Modu
     >>> print(layer.cache.get_value().lengths)
     [0 0 0]
     """
+    if not isinstance(model, nnx.Module) and callable(model):
+        raise TypeError(f"model must be an NNX module, got {model!r}. It comes before edit.")
     nnx.update(model, map_caches(edit, *(nnx.state(x, nnx.Cache) for x in (model, *others))))

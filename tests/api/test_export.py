@@ -47,6 +47,9 @@ PROGRAMS = {
     ),
     "array": with_gradient(lambda i, j: i[:, None, :, None] == j[:, None, None]),
     "blocks": with_gradient(lambda i, j: jm.blocks(i[:, None, :, None] + jnp.arange(2), (1, 16))),
+    "rounded_up": with_gradient(
+        lambda i, j: jm.blocks(jnp.zeros(((i.shape[1] + 3) // 4, 1), int), 4)
+    ),
     "reference": with_gradient(lambda i, j: jm.causal(), implementation="reference"),
     "options": every_option,
     "drop_in": lambda q, k, i, j: jm.dot_product_attention(q, k, k, local_window_size=3),

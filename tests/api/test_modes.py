@@ -85,3 +85,21 @@ def test_only_what_a_call_gives_raises_an_alarm(switch):
         jm.attention(q, k, v, mask)
         with pytest.raises(FloatingPointError):
             jm.attention(q, k, spoiled, mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiled", [True, False])
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, "scan"])
+def test_no_residual_raises_an_alarm_on_leaving_a_transformation(wrap, tiled):
+    q, k, v = operands()
+
+    def layer(q):
+        return jm.attention(q, k, v, jm.causal() & jm.padding(REAL))
+
+    def scanned(q):
+        return jax.lax.scan(lambda q, _: (layer(q), None), q, length=2)[0]
+
+    model = scanned if wrap == "scan" else wrap(layer)
+    with jax.debug_infs(True), backends.always_tiled() if tiled else contextlib.nullcontext():
+        got = jax.grad(lambda q: model(q).sum())(q)
+    np.testing.assert_allclose(got, jax.grad(lambda q: model(q).sum())(q), atol=1e-5)

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxmask as jm
-from tests.support import data, rules
+from tests.support import data, oracle, rules
 from tests.support.checks import Backend
 from tests.support.errors import array
 
@@ -42,3 +43,17 @@ def test_gradients_under_offsets_are_as_accurate_as_in_a_long_call(record_proper
     backend, rule = Backend(None, jnp.bfloat16, record_property), rules.causal()
     x = data.with_offsets(backend.inputs(128, heads=2), q=4, k=4, v=4)
     backend.assert_gradients_within(0.01, backend.run(x, rule.mask()), rule, x)
+
+
+def test_huge_scores_without_a_mask():
+    """Only XLA's full effort fuses a product with a sum."""
+    q, k, v = data.inputs(np.float32, 48, dim=128)[:3]
+    attend = jax.jit(jm.attention, compiler_options={"xla_backend_optimization_level": 3})
+    np.testing.assert_allclose(attend(q * 1e10, k, v), oracle.attention(q * 1e10, k, v).out)
+
+
+def test_a_huge_gradient_does_not_overflow():
+    x = data.inputs(np.float32, 300, dim=8)
+    pull_back = jax.vjp(lambda *operands: jm.attention(*operands, jm.causal()), *x[:3])[1]
+    for huge, usual in zip(pull_back(x.d_out * 2.0**120), pull_back(x.d_out), strict=True):
+        np.testing.assert_allclose(huge * 2.0**-120, usual, atol=1e-6)

@@ -143,6 +143,23 @@ def test_second_derivatives_of_the_weights_in_a_scan(backend):
     assert_like_the_reference(backend, MODES["grad_of_grad_of_scan"], loss, x[:2])
 
 
+@tiled_only
+@not_interpreted
+@pytest.mark.slow_without_kernels
+def test_a_huge_sink_that_ties_with_the_scores(backend):
+    """Their lse would round the sum's log away."""
+    if backend.needs_cuda:
+        pytest.skip("the kernels' change of unit rounds so large a row max")
+    x, huge = backend.inputs(TOKENS, heads=2, dim=8), np.float32(-(2.0**30))
+
+    def loss(name, at):
+        options = {"bias": huge, "sinks": huge + at[1], "implementation": name}
+        return dot(jm.attention(0 * x.q, x.k, at[0], jm.causal(), **options), x.d_out)
+
+    for mode in MODES["jvp"], lambda f, x, _: jax.grad(f)(x):
+        assert_like_the_reference(backend, mode, loss, (x.v, np.zeros(2, np.float32)))
+
+
 def test_the_references_derivatives_are_the_oracles():
     x, visible = data.inputs(np.float32, TOKENS, batch=(2,), dim=8), RULE.visible(TOKENS, TOKENS)
     step = data.normal(*x.q.shape)

@@ -42,6 +42,10 @@ def step(cache, *rows, mask=None, **options):
     return out[..., 0, 0], cache
 
 
+def layers(cache):
+    return jax.tree.map(lambda x: jnp.stack([x] * 3), cache)
+
+
 def drafted():
     return step(plain(), [1, 2], [1, 2], parents=[-1, -1])[1]
 
@@ -69,6 +73,12 @@ REFUSED = {
         *(ValueError, "sliding_window(7) | prefix(1)"),
     ),
     "no_cache": (lambda: jm.map_caches(lambda x: x, {"a": 1}), ValueError, "without one"),
+    "edit_without_return": (lambda: jm.map_caches(print, [plain()]), TypeError, "edit", "NoneType"),
+    "other_without_cache": (lambda: jm.map_caches(print, [plain()], [1]), ValueError, "others"),
+    "keep_by_row_or_token": (lambda: plain().keep([True, False]), ValueError, "accepted[:, None]"),
+    "read_rows": (lambda: plain().read(values([1])), ValueError, "query", "batch (2,)"),
+    "rewind_layers": (lambda: layers(paged(4)).rewind([1] * 5), ValueError, "rewind: n", "(5,)"),
+    "insert_layers": (lambda: layers(paged(4)).insert(0, plain(1)), ValueError, "layers", "(3, 2)"),
 }
 REFUSED_AFTER_WORK = {
     "insert_too_long": (lambda: plain(capacity=4).insert(0, filled(plain(1))), ValueError, "of 4"),
@@ -80,6 +90,21 @@ REFUSED_AFTER_WORK = {
     "window_after_a_rewind": (
         lambda: step(filled(plain(2, 3, ring=True)).rewind(2), [1], [1], mask=WINDOW),
         *(ValueError, "has dropped"),
+    ),
+    "window_over_an_inserted_hole": (
+        lambda: step(
+            plain(1, ring=True).insert(0, filled(plain(1, 4, ring=True, keep_first=2))),
+            [6],
+            mask=jm.sliding_window(4),
+        ),
+        *(ValueError, "has dropped", "last [2]"),
+    ),
+    "rewound_ring_in_a_plain_cache": (
+        lambda: serialization.from_bytes(
+            plain(capacity=16),
+            serialization.to_bytes(filled(plain(2, 16, ring=True), 18).rewind(3)),
+        ),
+        *(ValueError, "keeps 13 of its 15"),
     ),
     "pool": (lambda: filled(paged(5)), ValueError, "5 pages of 2", "row 1"),
     "later_parent": (lambda: plain().positions(2, parents=[1, -1]), ValueError, "earlier"),
@@ -235,6 +260,10 @@ def test_a_donated_cache_is_edited_in_place(name, kind):
 NEW_FORMATS = {
     "pages": (lambda: paged(8), {"page_table"}),
     "8_bits": (lambda: plain(storage="int8"), {"key_scales", "value_scales"}),
+    "float8": (
+        lambda: plain(storage=jnp.float8_e4m3fn),
+        {"key_scales", "value_scales", "exponent_bits"},
+    ),
     "first": (lambda: plain(2, 5, ring=True, keep_first=2), {"pinned"}),
 }
 
@@ -259,3 +288,32 @@ def test_another_keep_first_or_storage_is_refused():
     stored = serialization.to_bytes(filled(plain(2, 5, ring=True, keep_first=2)))
     target = plain(2, 5, ring=True, keep_first=1)
     assert_raises(lambda: serialization.from_bytes(target, stored), ValueError, "keep_first")
+
+
+@slow
+def test_orbax_does_not_convert_float8_to_int8(tmp_path):
+    with pytest.raises(ValueError, match="exponent_bits"):
+        through_orbax(filled(plain(storage=jnp.float8_e4m3fn)), plain(storage="int8"), tmp_path)
+
+
+@slow
+def test_layers_of_pages_go_into_layers_of_plain_rows():
+    cache = layers(plain()).insert(1, layers(filled(paged(3, batch=1))))
+    assert cache.lengths.tolist() == [[0, 6]] * 3
+    np.testing.assert_array_equal(cache.value[:, 1, :6, 0, 0], [range(6)] * 3)
+
+
+@slow
+def test_a_read_after_padding_is_by_the_last_real_token():
+    mask = jm.causal() & jm.segments(np.array([0, 1, 1, 2]))
+    out, cache = step(plain(1), [1, 2, 4, 9], mask=mask, valid=[1, 1, 1, 0])
+    assert cache.read(values([0]), mask).item() == out[0, 2] == 3
+
+
+@slow
+def test_float8_is_widened_tile_by_tile():
+    cache = jax.eval_shape(
+        lambda: jm.KVCache.empty(2, 20_000, 1, 64, "float32", storage=jnp.float8_e4m3fn)
+    )
+    program = jax.jit(lambda cache, q: cache.read(q)).lower(cache, np.zeros((2, 1, 1, 64), "f"))
+    assert program.compile().memory_analysis().temp_size_in_bytes < cache.key.size / 2

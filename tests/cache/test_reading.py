@@ -107,6 +107,8 @@ def test_a_pool_or_table_of_another_shape_raises():
         ((POOL, POOL, table[0], lengths), "batch (2,)"),
     ]:
         assert_raises(lambda given=given: jm.paged_attention(POOL[:2], *given), ValueError, words)
+    other = POOL[:2], POOL, POOL.astype(np.float16), table, lengths
+    assert_raises(lambda: jm.paged_attention(*other), TypeError, "value_pages", "float16")
 
 
 IDS = np.arange(260) // 90 % 2

@@ -51,7 +51,11 @@ def test_linen(options):
     assert_alike(jax.jit(lambda: run(nn, attention_fn=jm.attention_fn()))(), right)
 
 
-@each([*SHARED, {"in_kv_features": 8, "num_kv_heads": 1}])
+def rounded(arrays, dtype):
+    return tuple(jnp.round(2 * x) / 2 for x in arrays)
+
+
+@each([*SHARED, {"in_kv_features": 8, "num_kv_heads": 1}, {"qkv_promote_dtype": rounded}])
 def test_nnx(options):
     def run(kind):
         layer = kind.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0), **options)

@@ -140,3 +140,15 @@ def test_a_memory_must_be_given_before_it_is_read():
     assert_raises(
         lambda: Nnx({}, keeps_memory=True).layer(X, decode=True), ValueError, "first call"
     )
+    assert np.isnan(Nnx({}, keeps_memory=True).step(X)).all()
+
+
+def test_a_ring_refuses_a_memory_that_it_would_cut_short():
+    ring, one = Nnx({"ring": True}, keeps_memory=True), Nnx(None, keeps_memory=True)
+    one.step(X[:1], X[:1])
+    with pytest.raises(ValueError, match="capacity of 10"):
+        jm.nnx.edit_caches(ring.layer, lambda cache, other: cache.insert(0, other), one.layer)
+
+
+def test_the_model_comes_before_the_edit():
+    assert_raises(lambda: jm.nnx.edit_caches(print, Nnx({}).layer), TypeError, "before edit")

@@ -41,3 +41,11 @@ def test_every_edit(kind, own):
 def test_a_pool_of_ones_own(kind):
     table, lengths = np.array([[3, 0], [1, 2], [0, 0], [2, 3]]), np.array([7, 10, 5, 6])
     assert_same_on_a_mesh(kind, lambda *x: [jm.paged_attention(*x, table, lengths, jm.causal())])
+
+
+def test_a_fresh_cache_follows_its_keys_where_no_mesh_is_set():
+    def run(*operands):
+        return jm.KVCache.empty(4, 8, 2, 8, "float32").attend(*operands, jm.causal())[0]
+
+    mesh = make_mesh(jax.sharding.AxisType.Explicit, data=4)
+    np.testing.assert_allclose(run(*(put(mesh, x, "data") for x in X[:3])), run(*X[:3]), atol=1e-5)

@@ -1,6 +1,7 @@
 """`attention`: checks the call, picks a backend and runs it."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, overload
@@ -16,7 +17,7 @@ from jaxmask._src.api.merge import merged
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
-from jaxmask._src.core.modes import checked_by_results
+from jaxmask._src.core.modes import checked_by_results, checks_infs, sealed
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.scores.options import switch
 
@@ -101,16 +102,15 @@ def attention(  # pyright: ignore[reportInconsistentOverload]
     [0.  0.5 1.5 2.5]
     """
     call = Call.check((query, key, value), mask, locals()).ready()
-    wants_max = switch("return_max", return_max)
-    out, lse, greatest = _attend(call, switch("reproducible", reproducible), wants_max)
-    asked = [x for x, is_asked in ((lse, return_lse), (greatest, return_max)) if is_asked]
-    return (out, *asked) if asked else out
+    asked = switch("return_lse", return_lse), switch("return_max", return_max)
+    results = _attend(call, switch("reproducible", reproducible), *asked)
+    return results if any(asked) else results[0]
 
 
 # One `jit` around everything: eager calls compile once, and equal layers are traced once.
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 @default_promotion()
-def _attend(call: Call, reproducible: bool, wants_max: bool) -> tuple[Array, ...]:
+def _attend(call: Call, reproducible: bool, wants_lse: bool, wants_max: bool) -> tuple[Array, ...]:
     attend = call.backend(reproducible).attend
 
     def compute(inputs: Inputs) -> tuple[Array, ...]:
@@ -122,4 +122,9 @@ def _attend(call: Call, reproducible: bool, wants_max: bool) -> tuple[Array, ...
             out, lse = merged((out, lse), (jnp.zeros((), out.dtype), sinks[:, None]))
         return out, lse.astype(jnp.float32), lax.stop_gradient(greatest).astype(jnp.float32)
 
-    return call.run(compute, "out", "lse", "lse")
+    def results(call: Call) -> tuple[Array, ...]:
+        every = call.run(compute, "out", "lse", "lse")
+        return tuple(itertools.compress(every, (True, wants_lse, wants_max)))
+
+    # Residuals and constants may be -inf, and would be reported on leaving a `jit` or a `scan`.
+    return (jax.checkpoint(sealed(results)) if checks_infs.value else results)(call)

@@ -93,6 +93,8 @@ def _check(query: Any, key_pages: Any, value_pages: Any, table: Array, lengths: 
                 f"{name} must be an array of (pages, page_size, kv_heads, dim), alike for keys "
                 f"and values and with at least one slot, got {shape or type(pool).__name__}."
             )
+        if dtype_of(pool) != (dtype := jax.typeof(query).dtype):
+            raise TypeError(f"{name} must have the query's dtype {dtype}, got {pool.dtype}.")
     batch = jax.typeof(query).shape[:-3]
     if not table.ndim or table.shape[:-1] != batch or lengths.shape != batch:
         raise ValueError(

@@ -55,6 +55,10 @@ def forward_only(passes: Any, inputs: Inputs) -> tuple[Array, Array, Array]:
     return _results(passes, attended, inputs.scoring)[:3]
 
 
+def _in_scores(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Normaliser:
+    return normaliser._replace(row_max=normaliser.row_max * passes.unit(scoring))
+
+
 def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:
     lse = normaliser.row_max * passes.unit(scoring) + normaliser.log_sum
     # An extreme sink does not survive the change of unit.
@@ -99,7 +103,7 @@ def _attend_jvp(passes: Passes, for_derivative: bool, primals: Any, tangents: An
 
     def any_order_at(inputs: Inputs, attended: Attended) -> tuple[Any, Any]:
         """A function, and its arguments."""
-        known = attended[1]._replace(row_max=attended[1].row_max * passes.unit(inputs.scoring))
+        known = _in_scores(passes, attended[1], inputs.scoring)
 
         def function(*learned: Array) -> tuple[Array, Array]:
             return any_order.attend(default_device().platform, _with(inputs, *learned), known)
@@ -166,8 +170,7 @@ def _backward(
     sums = None if d_lse is None else jnp.where(normaliser.log_sum == -jnp.inf, 0, d_lse)
     d_sinks, uses_sums = [], correction is not None and has_known_sums(scoring)
     if scoring.sinks is not None:  # A sink is a score whose `d_weight` is zero.
-        lse = _lse(passes, normaliser, scoring)
-        weights = jnp.exp(scoring.sinks[:, None] - jnp.where(lse == -jnp.inf, 0, lse))
+        weights = jnp.exp(_in_scores(passes, normaliser, scoring).log_weight(scoring.sinks))
         of_sinks = -weights * saved.delta()
         sums, d_sinks = (0 if sums is None else sums) - of_sinks, [of_sinks.sum((0, 1))[None]]
         if correction and uses_sums:

@@ -50,6 +50,13 @@ class Normaliser(NamedTuple):
     row_max: PerQuery  # Near the greatest score.
     log_sum: PerQuery  # -inf for a query that sees nothing.
 
+    def log_weight(self, sinks: Float[Array, "#batch heads"]) -> PerQuery:
+        """For a unit of 1. An extreme sink does not survive a change of unit, and is capped."""
+        own = sinks[:, None]
+        alone = jnp.where(own == -jnp.inf, -jnp.inf, 0)
+        log = jnp.where(self.log_sum == -jnp.inf, alone, (own - self.row_max) - self.log_sum)
+        return log - jax.lax.stop_gradient(jnp.maximum(log, 0))
+
 
 Attended: TypeAlias = tuple[Output, Normaliser, Correction | None]
 

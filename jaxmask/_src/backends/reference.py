@@ -39,11 +39,8 @@ class Reference(Backend):
 def attend(inputs: Inputs) -> tuple[Output, PerQuery, PerQuery]:
     query, _, value, visibility, scoring = inputs
     weights, total, lse = unnormalised(scores := score(-jnp.inf, inputs), scoring)
-    # Dividing last saves a pass over all pairs.
-    shrink = headroom(visibility.kv_len, scores.dtype)
-    v = _by_head(without_padding(value, visibility.by_key), scores.dtype) * shrink
-    mixed = checkpoint_name(_mix(weights, v), RESIDUALS)
-    out = _by_token(mixed / (total * shrink)).astype(query.dtype)
+    v = _by_head(without_padding(value, visibility.by_key), scores.dtype)
+    out = _by_token(_mean(weights, total, v)).astype(query.dtype)
     greatest = lax.stop_gradient(scores).max(-1, initial=-jnp.inf)
     return without_padding(out, visibility.by_query), lse.mT, greatest.mT
 
@@ -77,15 +74,35 @@ def unnormalised(
     row_max = checkpoint_name(lax.stop_gradient(jnp.maximum(row_max, sinks)), RESIDUALS)
     # An empty row gets a total of 1 by arithmetic: on a CPU, a `where` would split the fusion.
     shift = jnp.maximum(row_max, jnp.finfo(scores.dtype).min)
-    weights, is_empty = _exp(scores - shift), 1 - jnp.exp(row_max - shift)
+    weights, is_empty = _exp(scores, shift), 1 - jnp.exp(row_max - shift)
     total = weights.sum(-1, keepdims=True) + jnp.exp(sinks - shift) + is_empty
     total = checkpoint_name(total, RESIDUALS)
     return scoring.drop(weights), total, (row_max + jnp.log(total))[..., 0]
 
 
+@jax.custom_jvp
+def _exp(scores: Scores, shift: Array) -> Scores:
+    """Without the minimum, XLA would subtract from an unrounded product, which may be far off."""
+    return jnp.exp(jnp.minimum(scores, shift) - shift)
+
+
 # A hidden weight's gradient may have overflowed, and zero times that would be NaN.
-_exp = jax.custom_jvp(lambda x: jnp.exp(x))
-_exp.defjvps(lambda tangent, weight, _: jnp.where(weight == 0, 0, weight * tangent))
+_exp.defjvps(lambda tangent, weight, *_: jnp.where(weight == 0, 0, weight * tangent), None)
+
+
+@jax.custom_jvp
+def _mean(weights: Scores, total: Array, v: Array) -> Float[Array, "batch heads T dim"]:
+    """Dividing last saves a pass over all pairs."""
+    shrink = headroom(v.shape[2], v.dtype)
+    return _mix(weights * shrink, v) / (total * shrink)
+
+
+@_mean.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Without the headroom, which would make a large gradient overflow."""
+    (weights, total, v), (d_weights, d_total, dv) = primals, tangents
+    out = checkpoint_name(_mean(*primals), RESIDUALS)
+    return out, (_mix(d_weights, v) + _mix(weights, dv) - d_total * out) / total
 
 
 # With a dim of 1 in the transpose, XLA on a CPU copies a gradient once, not twice.

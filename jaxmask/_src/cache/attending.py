@@ -72,7 +72,8 @@ def reading(cache: Fields, query: Array, call: PositionedCall) -> PositionedCall
         failed |= _reaches_dropped(cache, call.mask, reach, cache.lengths - tokens, ~failed)
     with default_promotion():
         back = jnp.arange(-tokens, 0, dtype=jnp.int32)
-        queries = Tokens({}, cache.lengths[..., None] + back, cache.appended[..., None] + back)
+        held = fields.indices_at(cache, positions := cache.lengths[..., None] + back)
+        queries = Tokens({}, positions, jnp.where(held < 0, cache.appended[..., None] + back, held))
     call = call._replace(failed=failed, has_all_queries=True)
     return _restated(call, query, queries, seen, cache.appended, cache)
 
@@ -92,7 +93,7 @@ def recalling(memory: Fields, query: Array, call: PositionedCall) -> PositionedC
         )
     key, value = seen.stored(dtype_of(query))
     queries = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32), query.shape[:-2])
-    call = call._replace(key=key, value=value, failed=storage.unusable_rows(memory))
+    call = call._replace(key=key, value=value, failed=call.failed | storage.unusable_rows(memory))
     call = call.selected(OwnQueries(queries, seen.indices, memory.appended, not memory.ring))
     return call.positioned(queries, seen.indices, heads)
 
@@ -105,6 +106,8 @@ def _goes_by_the_query(mask: Mask) -> bool:
 
 def _checked_keys(cache: Fields, query: Array, mask: Mask) -> Tokens:
     storage.require_one_pool(cache)
+    if query.shape[:-3] != (batch := cache.lengths.shape):
+        raise ValueError(f"query must have the cache's batch {batch}, got shape {query.shape}.")
     seen = storage.read(cache)
     check_operands(query, *seen.stored(storage.fixed_dtype(cache) or dtype_of(query)))
     _check_mask(mask, query)

@@ -104,8 +104,8 @@ class Cache(Fields):
     ) -> Any:
         """Attends to what is stored, such as an encoder's memory, and appends nothing.
 
-        The mask and the options are `attend`'s. Where they go by position, the queries count as
-        each row's last `T` tokens.
+        The mask and the options are `attend`'s. To them the queries count as each row's last `T`
+        real tokens.
         """
 
         def compute(cache: Self, query: Array, call: PositionedCall) -> Any:
@@ -140,7 +140,7 @@ class Cache(Fields):
 
     def reset(self, rows: arguments.Values) -> Self:
         """The cache with the rows empty where this bool `(*batch,)` is true."""
-        return edited(editing.reset, self, rows, rank=0)
+        return edited(editing.reset, self, rows, name="reset: rows", rank=0)
 
     def insert(self, row: ArrayLike, other: "Cache") -> Self:
         """The cache with that row replaced by a cache of one row, of any kind and capacity.
@@ -158,17 +158,20 @@ class Cache(Fields):
         """
         if self.is_memory:
             return self
-        return edited(editing.rewind, self, n, rank=0, like=specs_after_write)
+        return edited(editing.rewind, self, n, name="rewind: n", rank=0, like=specs_after_write)
 
     def keep(self, accepted: arguments.Values) -> Self:
         """The cache with only those of the last call's tokens that this `(*batch, T)` flags.
 
         After a draft tree they must be one path from its root. It is as if that call had brought
-        these tokens alone.
+        these tokens alone. Only a call with `parents` is recorded: after any other, the flags are
+        for each row's last `T` tokens, even if `insert` has brought those since.
         """
         if self.is_memory:
             return self
-        return edited(editing.keep, self, accepted, rank=1, like=specs_after_write)
+        return edited(
+            editing.keep, self, accepted, name="keep: accepted", rank=1, like=specs_after_write
+        )
 
 
 def map_caches(edit: Callable[..., Cache], tree: _Tree, *others: Any) -> _Tree:
@@ -185,10 +188,22 @@ def map_caches(edit: Callable[..., Cache], tree: _Tree, *others: Any) -> _Tree:
     def is_cache(node: Any) -> bool:
         return isinstance(node, Cache)
 
-    if not any(map(is_cache, jax.tree.leaves(tree, is_leaf=is_cache))):
+    def places(tree: Any) -> list[str]:
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=is_cache)
+        return [jax.tree_util.keystr(path) for path, node in leaves if is_cache(node)]
+
+    def checked(*caches: Cache) -> Cache:
+        if not is_cache(result := edit(*caches)):
+            raise TypeError(f"edit must return a cache, got {type(result).__name__}.")
+        return result
+
+    if not (own := places(tree)):
         raise ValueError(f"tree must hold a cache, got a {type(tree).__name__} without one.")
+    for came in map(places, others):
+        if came != own:
+            raise ValueError(f"others must each hold caches at {own}, got them at {came}.")
     return jax.tree.map(
-        lambda node, *rest: edit(node, *rest) if is_cache(node) else node,
+        lambda node, *rest: checked(node, *rest) if is_cache(node) else node,
         tree,
         *others,
         is_leaf=is_cache,

@@ -29,18 +29,21 @@ def edited(
     edit: Callable[..., AnyCache],
     cache: AnyCache,
     *args: Any,
+    name: str = "",
     rank: int | None = None,
     like: Callable[..., Any] = specs_of,
 ) -> AnyCache:
-    """An argument for each row has `rank` dims after the batch. `like(cache)` is the sharding."""
-    if cache.page_table is None or cache.key.ndim == 4:
+    """An argument for each row has a `name` and `rank` more dims. `like(cache)` is the sharding."""
+    caches = [x for x in (cache, *args) if isinstance(x, Fields)]
+    if not any(x.page_table is not None and x.key.ndim > 4 for x in caches):
         return with_auto_axes(default_promotion()(edit), cache, *args, like=lambda: like(cache))
     # Scanned layers have a pool each.
-    of_layer = functools.partial(edited, edit, rank=rank, like=like)
+    of_layer = functools.partial(edited, edit, name=name, rank=rank, like=like)
+    if (came := caches[-1].lengths.shape)[:1] != (batch := cache.lengths.shape)[:1]:
+        raise ValueError(f"insert: other must have the layers of the batch {batch}, got {came}.")
     if rank is not None:
-        given = arguments.as_array("The argument", *args)
-        last = given.shape[max(given.ndim - rank, 0) :]
-        args = (jnp.broadcast_to(given, (*cache.lengths.shape, *last)),)
+        given = arguments.as_array(name, *args)
+        args = (_for_each_row(name, given, cache, given.shape[max(given.ndim - rank, 0) :]),)
     axes = [0 if rank is not None or isinstance(x, Fields) else None for x in (cache, *args)]
     if is_traced((cache, args)):
         return jax.vmap(of_layer, axes)(cache, *args)
@@ -134,6 +137,11 @@ def keep(cache: AnyCache, accepted: Any) -> AnyCache:
     flags = arguments.flags("keep: accepted", accepted)
     arguments.require_token_axis("keep: accepted", flags.values)
     tokens = (flags if cache.draft is None else cache.draft).shape[-1]
+    if cache.draft is None and flags.shape == cache.lengths.shape[-1:] != (1,):
+        raise ValueError(
+            f"keep: accepted has shape {flags.shape}, which fits both the rows and the tokens: "
+            "expected (*batch, T). Pass accepted[:, None] or accepted[None]."
+        )
     kept = arguments.broadcast("keep: accepted", flags.values, (*cache.lengths.shape, tokens))
     failed = cache.overflowed | storage.checked_layout(cache) | flags.unsound_rows()
     after, (is_gone, is_no_path, starved) = _keep(replace(cache, overflowed=failed), kept)
@@ -225,8 +233,13 @@ def _insert(cache: AnyCache, row: Array, other: Fields) -> tuple[AnyCache, tuple
     axis, slots = cache.lengths.ndim - 1, other.indices.shape[-1]
     is_row = jnp.arange(cache.lengths.shape[-1], dtype=jnp.int32) == row
     is_row = jnp.broadcast_to(is_row, cache.lengths.shape)
-    needed = jnp.minimum(other.lengths, cache.keep_first) if cache.ring else other.lengths
+    may_drop = cache.ring and not (cache.is_memory or other.is_memory)
+    needed = jnp.minimum(other.lengths, cache.keep_first) if may_drop else other.lengths
     positions = jnp.where(other.indices >= 0, fields.positions_of_slots(other), -1)
+    # Past its own first tokens, a ring holds a run without holes.
+    has_hole = (positions >= 0).sum(-1, keepdims=True) < other.lengths[..., None]
+    is_cut_off = has_hole & (cache.keep_first <= positions) & (positions < other.keep_first)
+    positions = jnp.where(is_cut_off, -1, positions)
     held = ((positions >= 0) & (positions < needed[..., None])).sum(-1)
     lacks_tokens = ~other.overflowed & ((held < needed) | (needed > cache.capacity))
     failed = other.overflowed | lacks_tokens
@@ -265,10 +278,11 @@ def _shortened(cache: AnyCache, lengths: Int32[Array, "*batch"]) -> AnyCache:
     return pages.release(replace(short, indices=indices))
 
 
-def _for_each_row(name: str, values: Any, cache: Fields) -> Array:
-    if not broadcasts_to(values.shape, batch := cache.lengths.shape):
+def _for_each_row(name: str, values: Any, cache: Fields, last: tuple[int, ...] = ()) -> Array:
+    if not broadcasts_to(values.shape, shape := (*cache.lengths.shape, *last)):
+        batch = cache.lengths.shape
         raise ValueError(f"{name} must broadcast to the batch {batch}, got shape {values.shape}.")
-    return jnp.broadcast_to(values, batch)
+    return jnp.broadcast_to(values, shape)
 
 
 def _checked_rows(name: str, rows: Any, cache: Fields, rank: int) -> tuple[Array, Array]:

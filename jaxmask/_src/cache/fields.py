@@ -19,7 +19,7 @@ Contents: TypeAlias = dict[str, Array]
 AnyCache = TypeVar("AnyCache", bound="Fields")
 _CONTENTS = "key", "value", "key_scales", "value_scales"
 _ALWAYS = "key", "value", "indices", "lengths", "appended", "overflowed"
-_OPTIONAL = "key_scales", "value_scales", "page_table", "pinned", "draft"
+_OPTIONAL = "key_scales", "value_scales", "page_table", "pinned", "exponent_bits", "draft"
 _STATIC = "capacity", "ring", "keep_first", "widened_to", "is_memory"
 
 
@@ -41,7 +41,9 @@ class Fields:
     key_scales: Float[Array, "*rows_or_pages slots kv_heads"] | None = None
     value_scales: Float[Array, "*rows_or_pages slots kv_heads"] | None = None
     page_table: Int32[Array, "*batch pages"] | None = None
-    pinned: Int32[Array, "*batch"] | None = None  # `keep_first`, to show a mismatched restore.
+    # These two only show a mismatched restore: Orbax would convert float8 to int8 in silence.
+    pinned: Int32[Array, "*batch"] | None = None  # `keep_first`.
+    exponent_bits: Int32[Array, "*batch"] | None = None  # Of a storage in float8.
     # Until a tree is cut to one path: where its tokens lie in their row, and where their parents.
     draft: Int32[Array, "*batch 2 T"] | None = None
 

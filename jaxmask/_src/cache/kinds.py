@@ -143,6 +143,7 @@ def _arrays(
         "Lower the capacity; with a sliding window, ring=True needs only the window's.",
     )
     scales = () if storage is None else ("key_scales", "value_scales")
+    is_float8 = storage is not None and jnp.issubdtype(own, jnp.floating)
     return {
         "key": jnp.zeros((*held, kv_heads, dim), dtype if storage is None else own),
         "value": jnp.zeros((*held, kv_heads, value_dim), own),
@@ -152,6 +153,7 @@ def _arrays(
         "overflowed": jnp.zeros(batch, bool),
         "capacity": capacity,
         "widened_to": None if storage is None else wide,
+        "exponent_bits": jnp.full(batch, jnp.finfo(own).nexp, jnp.int32) if is_float8 else None,
         **{name: jnp.zeros((*held, kv_heads), jnp.float32) for name in scales},
     }
 

@@ -64,7 +64,11 @@ def ready_for(cache: AnyCache, key: Any) -> AnyCache:
         own = (
             of_pool if name in fields.contents_of(cache) else axes[: -2 if name == "draft" else -1]
         )
-        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*own[: x.ndim])))
+        spec = PartitionSpec(*own[: x.ndim])
+        home = None if is_traced((x, key)) else getattr(key, "sharding", None)
+        if isinstance(home, NamedSharding):  # This needs no `set_mesh`.
+            return jax.device_put(x, NamedSharding(home.mesh, spec))
+        return jax.reshard(x, NamedSharding(mesh, spec))
 
     return replace(cache, **{name: placed(name, x) for name, x in fields.arrays_of(cache).items()})
 
@@ -134,7 +138,7 @@ def checked_layout(cache: Fields) -> Bool[Array, "*batch"]:
 
     def of_misplaced() -> str:
         row = misplaced.argmax()
-        held = (cache.indices != EMPTY).sum(-1).ravel()[row]
+        held = (cache.indices >= 0).sum(-1).ravel()[row]
         return message(f"a row that keeps {held} of its {cache.lengths.ravel()[row]} tokens")
 
     if slots != own:
@@ -214,8 +218,10 @@ def _misplaced(indices: Array, lengths: Array, capacity: int, ring: bool) -> Boo
     slots = jnp.arange(first, indices.shape[-1], dtype=jnp.int32)
     expected = slots < jnp.minimum(lengths, capacity)[..., None]
     misplaced = ((indices[..., first:] != EMPTY) != expected).any(-1)
+    if not ring:  # The first token that a ring loses is its oldest.
+        misplaced |= (lengths > capacity) | (indices[..., 0] == LOST)
     # Fused into the write, this read would make XLA copy the indices.
-    return lax.optimization_barrier(misplaced if ring else misplaced | (lengths > capacity))
+    return lax.optimization_barrier(misplaced)
 
 
 @jax.jit

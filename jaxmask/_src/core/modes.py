@@ -11,6 +11,7 @@ import jax.core
 from jaxmask._src.core.derivatives import with_derivatives_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+checks_infs = jax.make_user_context(False)  # What `jax_debug_infs` is outside `checked_by_results`.
 
 
 def checked_by_results(function: _Function) -> _Function:
@@ -23,7 +24,11 @@ def checked_by_results(function: _Function) -> _Function:
     def checked(*args: Any, **kwargs: Any) -> Any:
         if not (jax.debug_nans.value or jax.debug_infs.value):
             return function(*args, **kwargs)
-        with jax.debug_nans(False), jax.debug_infs(False):
+        with (
+            checks_infs(jax.debug_infs.value),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
             results = function(*args, **kwargs)
         return jax.tree.map(lambda x: jax.lax.neg(jax.lax.neg(x)), results)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.api.call import all_masks, as_flax_bias, as_flax_mask
@@ -15,9 +14,10 @@ from jaxmask._src.cache.base import Cache
 from jaxmask._src.cache.drafts import next_positions
 from jaxmask._src.cache.kinds import empty_cache, kind_of
 from jaxmask._src.cache.storage import ready_for, specs_after_write
-from jaxmask._src.core.arrays import accumulator_dtype, default_promotion, is_traced
+from jaxmask._src.core.arrays import accumulator_dtype, default_promotion
 from jaxmask._src.core.mesh import with_auto_axes
 from jaxmask._src.core.modes import with_own_transfers
+from jaxmask._src.core.refusal import refused
 from jaxmask._src.flax import closures
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask
@@ -210,8 +210,10 @@ def recall(
             cache = empty_cache(tuple(batch), max(tokens, 1), kv_heads, dim, query.dtype, **kind)
         cache = replace(cache, is_memory=True).reset(True)
         cache = cache.append(new[0], new[1], given.memory_valid)
-    if (memory := cache) is None or not (new or is_traced(memory) or np.any(memory.appended)):
-        raise ValueError("inputs_k must be given in the first call that keeps a memory, got None.")
+    missing = "inputs_k must be given in the first call that keeps a memory, got None."
+    if (memory := cache) is None:
+        raise ValueError(missing)
+    is_missing = not new and refused((memory.appended == 0).all(), lambda: missing)
 
     def compute(query: Array, call: PositionedCall, memory: Cache) -> tuple[Array, Array | None]:
         call = recalling(memory, query, call)
@@ -221,7 +223,7 @@ def recall(
         weights = spec_of_result(query, query, of_pairs=True) if with_weights else None
         return spec_of_result(query, query), weights
 
-    call = PositionedCall(None, None, mask, hoisted(options, query))
+    call = PositionedCall(None, None, mask, hoisted(options, query), is_missing)
     out, weights = with_auto_axes(compute, query, call, memory, like=specs)
     return LayerResult(out, memory, weights)
 

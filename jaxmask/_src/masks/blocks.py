@@ -76,7 +76,11 @@ class Blocks(Mask):
 
     def _term(self, context: MaskContext) -> Term:
         (rows, columns), (q_len, kv_len) = self.size, context.sizes[2:]
-        if self.indices.shape[-2] != (count := tile_count(q_len, rows)):
+        # Of symbolic sizes, JAX cannot tell that the two ways to round up are one.
+        if self.indices.shape[-2] not in (
+            count := tile_count(q_len, rows),
+            (q_len + rows - 1) // rows,
+        ):
             raise ValueError(
                 f"{_NAME} has shape {self.indices.shape}, but {q_len} queries make {count} blocks "
                 f"of {rows}: expected (*batch, heads, {count}, n)."

@@ -59,9 +59,7 @@ def attend(platform: str, inputs: Inputs, known: Normaliser) -> tuple[Output, Pe
 
     total, lse = total[..., 0], row_max + log_sum
     if scoring.sinks is not None:
-        sinks = scoring.sinks[:, None]
-        shift = lax.stop_gradient(jnp.where(is_empty, 0, jnp.maximum(lse, sinks)))
-        total += jnp.exp(jnp.where(is_empty, -jnp.inf, sinks) - shift)
+        total += jnp.exp(lax.stop_gradient(known).log_weight(scoring.sinks))
     total = jnp.where(total == 0, 1, total)
     out = jnp.where(is_empty[..., None], 0, out / total[..., None])
     return out.astype(dtype), jnp.where(is_empty, -jnp.inf, lse + jnp.log(total))

@@ -44,6 +44,7 @@ class Tiling(NamedTuple):
     shape: TileShape
     kv_heads: int
     operand_dtype: Any
+    is_on_cpu: bool = False
 
     @classmethod
     def of(cls, platform: str, key: Array, visibility: Visibility) -> "Tiling":
@@ -51,7 +52,7 @@ class Tiling(NamedTuple):
         # Accelerators multiply 16-bit floats natively; everything else is widened once, up front.
         is_native = platform != "cpu" and key.dtype in (jnp.bfloat16, jnp.float16)
         dtype = key.dtype if is_native else arrays.accumulator_dtype(key.dtype)
-        return cls(visibility.block_list(shape), shape, key.shape[2], dtype)
+        return cls(visibility.block_list(shape), shape, key.shape[2], dtype, platform == "cpu")
 
     def rows(self, x: Float[Array, "batch T heads dim"], dtype: Any = None) -> Tiled:
         return self._cut(x.astype(dtype or self.operand_dtype), self.shape.rows)
@@ -62,10 +63,13 @@ class Tiling(NamedTuple):
     def lazy_columns(self, x: Float[Array, "batch S kv_heads dim"] | Stored) -> "Lazy":
         """`columns`, but each tile is cut when it is taken."""
         width = self.shape.columns
+        is_narrow = self.is_on_cpu and any(a.dtype.itemsize < 4 for a in jax.tree.leaves(x))
 
         def cut(sequences: Array, index: Array) -> Array:
             tokens = jnp.minimum(index * width + jnp.arange(width, dtype=jnp.int32), x.shape[1] - 1)
-            return self.columns(x[sequences[:, None], tokens])[:, 0]
+            # On a CPU, XLA would widen a whole array of narrow floats ahead of the loop.
+            source, tokens = lax.optimization_barrier((x, tokens)) if is_narrow else (x, tokens)
+            return self.columns(source[sequences[:, None], tokens])[:, 0]
 
         return Lazy(jnp.arange(x.shape[0], dtype=jnp.int32), cut, x.shape)
 
