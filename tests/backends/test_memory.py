@@ -64,6 +64,24 @@ def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(name, half, m
     assert 0 < large <= 11 * small
 
 
+LOCAL = {
+    "blocks": lambda ids: jm.blocks(ids.reshape(-1, 128)[:, :4], 128),
+    "documents": jm.segments,
+    "first_and_window": lambda _: jm.sliding_window(256) | (jm.causal() & jm.prefix(4)),
+    "traced_window": lambda ids: jm.sliding_window(ids[:, 0]),
+    "positions": lambda ids: jm.sliding_window(256).with_positions(ids, ids),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("local", LOCAL)
+def test_a_function_under_any_local_mask_has_no_bits(name, half, local):
+    def make_mask(ids):
+        return jm.from_fn(lambda b, h, p, r: (p - r) % 3 == ids[b, r]) & LOCAL[local](ids)
+
+    assert 0 < temporary_bytes(make_mask, 131_072, name, half) < 131_072**2 / 32
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["jvp", "grad_of_grad"])
 def test_other_derivatives_are_linear_too(name, half, mode):

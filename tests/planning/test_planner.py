@@ -16,6 +16,8 @@ from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.planning.block_list import TileShape, column_tile, must_check
 from jaxmask._src.planning.planner import MAX_RUNS
 from jaxmask._src.terms import terms
+from jaxmask._src.terms.formula import Formula
+from jaxmask._src.terms.terms import parts_of
 from tests.support import census, rules
 from tests.support.compiling import quick_jit
 from tests.support.data import block_indices, documents, holes, integers, patches
@@ -313,3 +315,17 @@ def test_unions_of_spans_that_reach_an_end_are_exact_both_ways(lengths):
     for rule, views in zip(unions, got, strict=True):
         for view in views:
             assert (np.asarray(view) == rule.visible(T, S)).all(), rule
+
+
+def neighbours(b, h, p, r):
+    return (abs(p // 16 - r // 16) <= 1) & (abs(p % 16 - r % 16) <= 2 + h)
+
+
+@both_ways
+@pytest.mark.usefixtures("always_tiled")
+def test_a_formula_skips_the_tiles_that_it_hides(by_key):
+    rule = rules.from_fn(neighbours) & rules.segments(np.arange(96) // 64)
+    tiles = Tiles(rule, 96, 96, TileShape(2, 2, by_key))
+    assert parts_of(tiles.block_list.clauses, Formula)
+    tiles.assert_sound()
+    tiles.assert_tight()

@@ -64,6 +64,7 @@ RULES = {
     "positions": rules.sliding_window(40).with_positions(*[data.integers(T + 9, 2, T) - 9] * 2),
     "array": rules.from_array(data.patches(2, 4, T, T, size=45)),
     "banded-function": rules.from_fn(_striped) & rules.window(70, 9),
+    "formula": rules.from_fn(_striped) & rules.segments(IDS),
     "blocks": rules.sliding_window(9)
     | rules.blocks(data.block_indices(2, 2, T, T, size=(16, 30), n=2), (16, 30)),
     "functions": ~rules.from_fn(_striped) | rules.from_array(data.patches(T, T, size=60)),

@@ -41,10 +41,11 @@ def without_gpu(name):
 
 @contextlib.contextmanager
 def always_tiled():
-    """Treats short sequences as long ones: in large tiles, and with bits for a band alone."""
+    """Treats short sequences as long ones: in large tiles, and with no bits that they can spare."""
     with (
         mock.patch("jaxmask._src.backends.blockwise.backend.MOST_SMALL_TOKENS", -1),
         mock.patch("jaxmask._src.masks.arbitrary._MARGIN", 0),
+        mock.patch("jaxmask._src.masks.arbitrary._MOST_STORED_PAIRS", 0),
         mock.patch("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 64),
         mock.patch("jaxmask._src.backends.gpu.sm90.tiles.why_slower", lambda _: None),
     ):

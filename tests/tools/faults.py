@@ -34,6 +34,12 @@ _GROUPS = (
 _OFFSETS = "backends/test_offsets.py::test_a_large_offset_of_the_keys_costs_nothing"
 
 FAULTS = {
+    "a_remainder_is_never_negative": Fault(
+        "planning/intervals.py",
+        "jnp.where(x[0] < 0, -most, 0)",
+        "0 * most",
+        "planning/test_intervals.py::test_every_value_is_within_its_bounds[rem]",
+    ),
     "tangents_not_centred": Fault(
         "backends/gpu/common/tile_tangent.py",
         "jnp.where(anchors < 0, 0, centre)",

@@ -24,6 +24,7 @@ from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask._src.planning.planner import make_block_list
 from jaxmask._src.terms import bits
+from jaxmask._src.terms.formula import Formula
 from jaxmask._src.terms.terms import Bits, Span, Term, conjuncts, parts_of
 from jaxmask._src.tracing.program import elementwise
 
@@ -36,7 +37,7 @@ def block_lists(mask: Mask, request: Request) -> Iterator[BlockList]:
     (q_len, kv_len), tile = request.sizes[2:], request.tile
     whole = jax.eval_shape(lambda mask: mask._term(MaskContext.of(request.sizes)), mask)
     height = q_len
-    if parts_of(whole, Bits):
+    if parts_of(whole, Bits) or parts_of(whole, Formula):  # A picture has exact bits for both.
         if tile.columns % bits.WORD:
             raise ValueError(
                 f"tile must have a multiple of {bits.WORD} keys for {mask!r}, which is planned "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, Shaped
 
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.pytree import pytree, static
@@ -15,18 +15,21 @@ from jaxmask._src.core.sizes import INT_MAX, Sizes, saturating_add
 from jaxmask._src.core.symbolic import at_most, least
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.base import Mask, Positioned
-from jaxmask._src.masks.context import MaskContext
+from jaxmask._src.masks.context import MaskContext, Tokens
 from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import PairArray
 from jaxmask._src.terms import bits
+from jaxmask._src.terms.formula import Formula, for_each_pair
 from jaxmask._src.terms.terms import BandBits, Bits, Term
 from jaxmask._src.tracing.functions import trace
 from jaxmask._src.tracing.lookups import By, Lookups, checked_by
-from jaxmask._src.tracing.program import Program, elementwise
+from jaxmask._src.tracing.program import Atom, Program, Variable, elementwise
 
 # A band's bits reach so far beyond it, so that a tile on its edge is planned by its own pairs.
 _MARGIN = 256
+# Beyond so many, a confined function has no bits. Fewer are cheap, and skip tiles exactly.
+_MOST_STORED_PAIRS = 8192**2
 
 
 @arguments.follows_variables
@@ -186,7 +189,8 @@ class FromFunction(Mask):
 
         def visible_at(indices: Int32[Array, "words #rows"]) -> Array:
             pair = rows.positions[..., None, :], columns.positions_of(indices)
-            return self._evaluate(context, *(pair[::-1] if context.by_key else pair))
+            p, r = pair[::-1] if context.by_key else pair
+            return self._evaluate(context, p, r)
 
         low, high = context.band[0] - _MARGIN, context.band[1] + _MARGIN
         width = (
@@ -195,18 +199,36 @@ class FromFunction(Mask):
         if not (width == INT_MAX or at_most(rows.count, width) or at_most(columns.count, width)):
             first = saturating_add(rows.indices[0, 0], int(min(max(low, -INT_MAX), INT_MAX)))
             return BandBits(bits.pack_band(visible_at, first, width // bits.WORD))
+        is_large = not at_most(rows.count * columns.count, _MOST_STORED_PAIRS)
+        if context.is_confined and is_large and (formula := self._formula(context)):
+            return formula
         words = bits.pack(lambda indices: visible_at(indices[:, None]), columns.count)
         return Bits(words, marks_padding=False)
 
+    def _formula(self, context: MaskContext) -> Formula | None:
+        sides = "rp" if context.by_key else "pr"
+        if (cut := for_each_pair(self.program, *map("bhpr".index, sides))) is None:
+            return None
+        (per_pair, count), p, r = cut, context.queries.positions, context.keys.positions
+
+        def ahead(variable: Variable, tokens: Tokens) -> Array:
+            values = self._evaluate(context, p[..., None], r[..., None], variable)[..., 0]
+            return jnp.broadcast_to(values, (*values.shape[:2], tokens.count)).astype(jnp.int32)
+
+        of_rows = tuple(ahead(x, context.rows) for x in per_pair.inputs[:count])
+        of_columns = tuple(ahead(x, context.columns) for x in per_pair.inputs[count:])
+        return Formula(of_rows, of_columns, per_pair)
+
     def _evaluate(
-        self, context: MaskContext, p: Array, r: Array
-    ) -> Bool[Array, "#batch #heads m n"]:
-        """What the function does not read leaves a dim of size 1."""
+        self, context: MaskContext, p: Array, r: Array, result: Atom | None = None
+    ) -> Shaped[Array, "#batch #heads m n"]:
+        """The function, or a `result` on its way. What that does not read leaves a dim of 1."""
         b = jnp.arange(context.sizes.batch, dtype=jnp.int32).reshape(-1, 1, 1, 1)
         h = jnp.arange(context.heads, dtype=jnp.int32).reshape(1, -1, 1, 1)
-        given, unread = {"b": b, "h": h, "p": p, "r": r}, jnp.zeros((1,) * 4, jnp.int32)
-        args = (x if self._reads(index) else unread for index, x in given.items())
-        return elementwise(lambda *scalars: self.program(*scalars, *self.captured)[0], *args)
+        part = self.program.part_for(result) if result else self.program
+        read, unread = part.sources(part.outputs[0]), jnp.zeros((1,) * 4, jnp.int32)
+        args = (x if n in read else unread for n, x in enumerate((b, h, p, r)))
+        return elementwise(lambda *scalars: part(*scalars, *self.captured)[0], *args)
 
     def _select(self, selection: Selection) -> Mask:
         if self.by != "index":

@@ -114,8 +114,8 @@ class Mask:
             nbytes = min(nbytes, sum(4 * part.words.size for part in parts_of(term, Bits)))
         what = f"from_fn's bit for each pair, at (*batch, heads, T, S) = {sizes.shape},"
         instead = (
-            "Join it by & to a window or chunks of a fixed size. The built-in masks, such as "
-            "segments and blocks, take linear memory."
+            "Join it by & to a window or chunks of a fixed size or, if it computes on integers, to "
+            "segments or blocks. The built-in masks take linear memory."
         )
         require_room(what, nbytes, instead, device, may_run=may_run)
 
@@ -136,6 +136,10 @@ class Mask:
     def _reach(self, first: int) -> Reach:
         """How many positions before its own a query can see at most, besides the `first` keys."""
         return INT_MAX
+
+    def _is_local(self) -> bool:
+        """Whether, as a rule, the keys that a query sees do not grow with the sequence."""
+        return any(part._is_local() for part in self._parts())
 
     def _soundness(self) -> arguments.Soundness | None:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, arguments.Soundness))
@@ -370,6 +374,7 @@ class Both(_Pair):
             probe = replace(context, band=None)
             low, high = band(all_of(part._term(probe) for part in self._parts()))
             context = replace(context, band=(max(low, context.band[0]), min(high, context.band[1])))
+            context = replace(context, is_confined=context.is_confined or self._is_local())
         return all_of([self.left._term(context), self.right._term(context), *present])
 
     def _reach(self, first: int) -> Reach:
@@ -390,6 +395,9 @@ class Either(_Pair):
     def _reach(self, first: int) -> Reach:
         return self._joint_reach(first, max, jnp.maximum)
 
+    def _is_local(self) -> bool:
+        return self.left._is_local() and self.right._is_local()
+
     def __repr__(self) -> str:
         return f"{self.left!r} | {operand(self.right, OR + 1)}"
 
@@ -401,6 +409,9 @@ class Inverse(Mask):
 
     def _term(self, context: MaskContext) -> Term:
         return NoneOf((self.mask._term(context),))
+
+    def _is_local(self) -> bool:
+        return False
 
     def __repr__(self) -> str:
         return f"~{operand(self.mask, NOT)}"

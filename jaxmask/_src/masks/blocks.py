@@ -146,6 +146,9 @@ class Blocks(Mask):
     def _key_blocks(self, kv_len: int) -> int:
         return tile_count(kv_len, self.size[1])
 
+    def _is_local(self) -> bool:
+        return True
+
     def _select(self, selection: Selection) -> Mask:
         self._require_one_reading(selection.queries.shape[:-1])
         rows, columns = self.size

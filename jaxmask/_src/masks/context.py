@@ -61,6 +61,7 @@ class MaskContext:
     # Bounds on `column - row` outside which an enclosing mask hides all. None while looking for
     # them, when functions need not be evaluated.
     band: tuple[float, float] | None = (-math.inf, math.inf)
+    is_confined: bool = False  # Whether an enclosing mask `_is_local`.
 
     @classmethod
     def of(cls, sizes: Sizes, *, by_key: bool = False) -> "MaskContext":

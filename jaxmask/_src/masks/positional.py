@@ -115,6 +115,9 @@ class _AroundTheQuery(Mask):
     def _reads(self, index: str) -> bool:
         return index == "p"
 
+    def _is_local(self) -> bool:
+        return True
+
 
 @pytree
 class Window(Mask):
@@ -136,6 +139,9 @@ class Window(Mask):
 
     def _reads(self, index: str) -> bool:
         return index == "p" and not (_is_open(self.left) and _is_open(self.right))
+
+    def _is_local(self) -> bool:
+        return not (_is_open(self.left) or _is_open(self.right))
 
     def _placings(self) -> Iterator[Placing]:
         if self.align == "top_left" and self._reads("p"):
@@ -201,6 +207,9 @@ class Prefix(Mask):
     def _term(self, context: MaskContext) -> Term:
         n = context.per_sequence("prefix: n", size_array(self.n))
         return context.below(context.keys, n, padding=False)
+
+    def _is_local(self) -> bool:
+        return True
 
     def _reach(self, first: int) -> Reach:
         if isinstance(self.n, Fixed):

@@ -94,6 +94,9 @@ class Segments(Mask):
             name, words = "kv_ids", self.kv_ids
         return tuple(context.per_token(f"segments: {name}", word, tokens) for word in words)
 
+    def _is_local(self) -> bool:
+        return True
+
     def _select(self, selection: Selection) -> Mask:
         name = "segments: q_ids" if self.kv_ids is None else "segments: kv_ids"
         q_ids = tuple(selection.of_queries("segments: q_ids", word) for word in self.q_ids)

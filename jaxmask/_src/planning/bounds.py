@@ -14,8 +14,10 @@ from jaxtyping import Array, Bool, Int32
 
 from jaxmask._src.core.arrays import map_leading, tile_count
 from jaxmask._src.core.sizes import INT_MAX, INT_MIN
+from jaxmask._src.planning import intervals
 from jaxmask._src.planning.listed import Ranges
 from jaxmask._src.terms.bits import WORD, Words
+from jaxmask._src.terms.formula import Formula
 from jaxmask._src.terms.terms import (
     AllOf,
     AnyOf,
@@ -76,6 +78,8 @@ def bounder(term: Term, sides: Sides, relevant: RowFlags, confined: bool = False
             return _bits(term.words, sides)
         case Listed():
             return _listed(term, sides)
+        case Formula():
+            return _formula(term, sides)
         case AllOf() | AnyOf():
             if isinstance(term, AllOf) and isinstance(span := term.terms[0], Span):
                 relevant &= span.live_rows()
@@ -159,6 +163,22 @@ def _listed(term: Listed, sides: Sides) -> Bounder:
     def bound(row: Array, columns: Array) -> Bounds:
         tiles = jnp.full_like(columns, row), columns
         return Bounds(*ranges.cover(*(tiles[::-1] if term.by_key else tiles)))
+
+    return bound
+
+
+def _formula(term: Formula, sides: Sides) -> Bounder:
+    def hull(values: Array, tile: int) -> intervals.Interval:
+        tiles = _tiled(values, tile).astype(jnp.float32)
+        return jnp.stack([tiles.min(-1), tiles.max(-1)])
+
+    hulls = term.map(rows=lambda x: hull(x, sides[0]), columns=lambda x: hull(x, sides[1]))
+
+    def bound(row: Array, columns: Array) -> Bounds:
+        own = hulls.map(rows=lambda x: x[..., row, None], columns=lambda x: x[..., columns])
+        inputs = jnp.broadcast_arrays(*own.of_rows, *own.of_columns)
+        every, some = intervals.bounds(term.program, *inputs) > 0
+        return Bounds(some, every)
 
     return bound
 

@@ -166,7 +166,7 @@ def _on_wide_tables(step: Step, *args: Any) -> Sequence[Array]:
 def _run_ahead(function: ScoreFunction, variable: Variable, sizes: Sizes) -> Array:
     """The variable's values, behind four dims that have size 1 where it does not vary."""
     program = function.program
-    part = Program(program.inputs, program.saved([variable])[0], (variable,))
+    part = program.part_for(variable)
     indices = []
     for place, size in enumerate((sizes.batch, *sizes[1:]), _B):
         index = jnp.arange(size if place in program.sources(variable) else 1, dtype=jnp.int32)

@@ -250,7 +250,7 @@ def band(term: Term) -> tuple[float, float]:
 
 def is_regular(term: Term) -> bool:
     """Whether the term is a conjunction of comparisons: no union, inverse, bits or lists."""
-    return not any(isinstance(part, _Combination | Bits | Listed) for part in conjuncts(term))
+    return all(isinstance(part, Span | Between | Equal | Present) for part in conjuncts(term))
 
 
 def only_spans(term: Term) -> bool:

@@ -110,6 +110,10 @@ class Program:
             found.update(dict.fromkeys(step.outputs, union))
         return found
 
+    def part_for(self, result: Atom) -> "Program":
+        """With the same inputs, but only the steps behind that one result."""
+        return Program(self.inputs, self.saved([result])[0], (result,))
+
     def saved(
         self, outputs: Sequence[Atom], stop: Callable[[Variable], bool] = lambda _: False
     ) -> tuple[tuple[Step, ...], list[Variable]]:

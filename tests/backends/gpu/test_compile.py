@@ -55,6 +55,14 @@ def test_no_new_spills_and_no_serialised_mmas(name):
     assert_fast(assembly, kernels=4, spilled_bytes=KNOWN_SPILLS.get(name, 0))
 
 
+@pytest.mark.usefixtures("always_tiled")
+def test_no_spills_with_a_formula():
+    def make_mask():
+        return jm.from_fn(lambda b, h, p, r: (p - r) % 3 == 0) & jm.segments(IDS)
+
+    assert_fast(assemble_training(128, make_mask, {}), kernels=4)
+
+
 def test_no_new_spills_at_64_dims_without_shared_key_heads():
     assert_fast(assemble_training(64, jm.causal, {}, kv_heads=32), kernels=4, spilled_bytes=4)
 

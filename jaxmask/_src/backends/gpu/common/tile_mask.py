@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.fragments import LANES, Ref, load_per_column, load_per_row
+from jaxmask._src.backends.gpu.common.fusing import on_tile
 from jaxmask._src.backends.gpu.common.tile import Tile, load_rows
 from jaxmask._src.core.arrays import Where, shared_index, tile_count
 from jaxmask._src.core.sizes import INT_MAX
@@ -88,9 +89,8 @@ class TileMask:
             own = values.at[*shared_index(values, tile.where), tile.columns]
             return tile.spread(load_per_column(own), 1)
 
-        term = term.map(
-            rows=rows, columns=columns, bits=self._unpack, band=self._unpack, lists=_Lists
-        )
+        words = {"bits": self._unpack, "band": self._unpack}
+        term = term.map(rows=rows, columns=columns, **words, lists=_Lists, apply=on_tile)
         return jnp.where(term.visible(tile.first_column + of_thread, constant), scores, fill)
 
     def _word(self, spans: Term) -> Int32[Array, "rows lanes"]:

@@ -13,6 +13,7 @@ from jaxmask._src.core.arrays import round_up
 from jaxmask._src.core.symbolic import least
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
+from jaxmask._src.terms.formula import Formula
 from jaxmask._src.terms.terms import Bits, Listed, band, parts_of
 
 SHORT, LONG = 256, 4096  # Of a reach.
@@ -63,7 +64,7 @@ class Heads(NamedTuple):
         cls, dim: int, value_dim: int, itemsize: int, visibility: Visibility, plain: bool
     ) -> "Heads":
         term, (low, high) = visibility.by_query, band(visibility.by_query)
-        is_light = plain and not parts_of(term, Bits) + parts_of(term, Listed)
+        is_light = plain and not any(parts_of(term, kind) for kind in (Bits, Listed, Formula))
         keys = least(visibility.kv_len, LONG)
         sides = (side for x in parts_of(term, Listed) for side in (x.height, x.width or 1))
         has_small_blocks = any(needs_small_tiles(least(side, LONG)) for side in sides)
