@@ -94,7 +94,8 @@ def test_no_residual_raises_an_alarm_on_leaving_a_transformation(wrap, tiled):
     q, k, v = operands()
 
     def layer(q):
-        return jm.attention(q, k, v, jm.causal() & jm.padding(REAL))
+        mask = jm.causal() & jm.padding(REAL)
+        return jm.attention(q, k, v, mask) + jm.attention_weights(q, k, mask).std()
 
     def scanned(q):
         return jax.lax.scan(lambda q, _: (layer(q), None), q, length=2)[0]

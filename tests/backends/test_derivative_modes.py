@@ -160,6 +160,19 @@ def test_a_huge_sink_that_ties_with_the_scores(backend):
         assert_like_the_reference(backend, mode, loss, (x.v, np.zeros(2, np.float32)))
 
 
+def test_the_references_second_derivative_is_the_same_in_a_scan():
+    x = data.inputs(np.float32, 4, dim=8)
+
+    def loss(q):
+        return (jm.attention(q, x.k, x.v, implementation="reference") ** 2).sum()
+
+    def in_a_scan(q):
+        return jax.lax.scan(lambda q, _: (q, loss(q)), q, length=1)[1].sum()
+
+    curvatures = quick_jit(lambda q: [MODES["grad_of_grad"](f, q, q) for f in (loss, in_a_scan)])
+    np.testing.assert_allclose(*curvatures(x.q), atol=1e-5)
+
+
 def test_the_references_derivatives_are_the_oracles():
     x, visible = data.inputs(np.float32, TOKENS, batch=(2,), dim=8), RULE.visible(TOKENS, TOKENS)
     step = data.normal(*x.q.shape)

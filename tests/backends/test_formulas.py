@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from jaxmask._src.api import plan
 from jaxmask._src.core.sizes import Sizes
@@ -19,8 +20,10 @@ S = 200
 def every_step(b, h, p, r, periods, flags):
     """Each operation that a formula may hold, and values by sequence, head, query and key."""
     numpy = np if isinstance(p, np.ndarray) else jnp
-    ahead = p - r
+    ahead = numpy.array(p - r)
+    clamp = np.clip if numpy is np else lambda x, low, high: lax.clamp(low, x, high)
     ring = (ahead % periods[h] + abs(-ahead) // 7 + numpy.sign(ahead) + ahead**2) % 3
+    ring = clamp(numpy.square(ring), 0, 2)
     near = numpy.maximum(numpy.minimum(p * r, 900), ahead) >= (p ^ r) + (p & r) + (~ahead | 5)
     chosen = numpy.where(ring == 1, flags[b, (r + h) % 50], ahead > 3)
     return (chosen ^ ~near) | ((ring != (ahead < 0)) & (ahead <= 40) & (ahead % 4).astype(bool))

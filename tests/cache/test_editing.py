@@ -75,7 +75,7 @@ REFUSED = {
     "no_cache": (lambda: jm.map_caches(lambda x: x, {"a": 1}), ValueError, "without one"),
     "edit_without_return": (lambda: jm.map_caches(print, [plain()]), TypeError, "edit", "NoneType"),
     "other_without_cache": (lambda: jm.map_caches(print, [plain()], [1]), ValueError, "others"),
-    "keep_by_row_or_token": (lambda: plain().keep([True, False]), ValueError, "accepted[:, None]"),
+    "keep_by_row_or_token": (lambda: layers(paged(4)).keep([True, False]), ValueError, "[:, None]"),
     "read_rows": (lambda: plain().read(values([1])), ValueError, "query", "batch (2,)"),
     "rewind_layers": (lambda: layers(paged(4)).rewind([1] * 5), ValueError, "rewind: n", "(5,)"),
     "insert_layers": (lambda: layers(paged(4)).insert(0, plain(1)), ValueError, "layers", "(3, 2)"),

@@ -23,6 +23,7 @@ FUNCTIONS = {
     **{f.__name__: f for f in (lax.lt, lax.le, lax.gt, lax.ge, lax.eq, lax.ne, lax.rem, lax.div)},
     "extremes": lambda x, y: jnp.minimum(x, -y) + jnp.maximum(x, y),
     "unary": lambda x, y: -abs(x - y) * jnp.sign(x + y),
+    "clamp": lambda x, y: lax.clamp(y, jnp.array(jnp.square(x - y)), x + 5),
     "invert": lambda x, y: ~(x + y),
     "powers": lambda x, y: (x - y) ** 2 + 0 * (x + y) ** 3,
     "bools": lambda x, y: ~(x < y) & (x + y > 0) | ((x == y) ^ (x - y).astype(bool)),

@@ -17,7 +17,7 @@ from jaxmask._src.api.merge import merged
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
-from jaxmask._src.core.modes import checked_by_results, checks_infs, sealed
+from jaxmask._src.core.modes import checked_by_results, with_hidden_residuals
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.scores.options import switch
 
@@ -126,5 +126,4 @@ def _attend(call: Call, reproducible: bool, wants_lse: bool, wants_max: bool) ->
         every = call.run(compute, "out", "lse", "lse")
         return tuple(itertools.compress(every, (True, wants_lse, wants_max)))
 
-    # Residuals and constants may be -inf, and would be reported on leaving a `jit` or a `scan`.
-    return (jax.checkpoint(sealed(results)) if checks_infs.value else results)(call)
+    return with_hidden_residuals(results)(call)

@@ -80,10 +80,11 @@ def unnormalised(
     return scoring.drop(weights), total, (row_max + jnp.log(total))[..., 0]
 
 
+# In a `scan`, older JAX loses these two rules, so each body must have the right derivative too.
 @jax.custom_jvp
 def _exp(scores: Scores, shift: Array) -> Scores:
     """Without the minimum, XLA would subtract from an unrounded product, which may be far off."""
-    return jnp.exp(jnp.minimum(scores, shift) - shift)
+    return jnp.exp(jnp.minimum(scores, jnp.finfo(scores.dtype).max) - shift)
 
 
 # A hidden weight's gradient may have overflowed, and zero times that would be NaN.

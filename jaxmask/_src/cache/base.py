@@ -169,6 +169,7 @@ class Cache(Fields):
         """
         if self.is_memory:
             return self
+        editing.require_one_reading(self, accepted)
         return edited(
             editing.keep, self, accepted, name="keep: accepted", rank=1, like=specs_after_write
         )

@@ -133,15 +133,20 @@ def _rewind(cache: AnyCache, count: Array) -> tuple[AnyCache, Bool[Array, "*batc
     return after, is_too_far
 
 
+def require_one_reading(cache: Fields, accepted: Any) -> None:
+    """Without a draft, nothing says how many tokens the last call had."""
+    shape = arguments.as_array("keep: accepted", accepted).shape
+    if cache.draft is None and len(shape) == 1 and shape == cache.lengths.shape[-1:] != (1,):
+        raise ValueError(
+            f"keep: accepted has shape {shape}, which fits both the rows and the tokens: expected "
+            "(*batch, T). Pass accepted[:, None] or accepted[None]."
+        )
+
+
 def keep(cache: AnyCache, accepted: Any) -> AnyCache:
     flags = arguments.flags("keep: accepted", accepted)
     arguments.require_token_axis("keep: accepted", flags.values)
     tokens = (flags if cache.draft is None else cache.draft).shape[-1]
-    if cache.draft is None and flags.shape == cache.lengths.shape[-1:] != (1,):
-        raise ValueError(
-            f"keep: accepted has shape {flags.shape}, which fits both the rows and the tokens: "
-            "expected (*batch, T). Pass accepted[:, None] or accepted[None]."
-        )
     kept = arguments.broadcast("keep: accepted", flags.values, (*cache.lengths.shape, tokens))
     failed = cache.overflowed | storage.checked_layout(cache) | flags.unsound_rows()
     after, (is_gone, is_no_path, starved) = _keep(replace(cache, overflowed=failed), kept)

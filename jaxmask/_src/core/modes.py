@@ -11,7 +11,7 @@ import jax.core
 from jaxmask._src.core.derivatives import with_derivatives_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-checks_infs = jax.make_user_context(False)  # What `jax_debug_infs` is outside `checked_by_results`.
+_checks_infs = jax.make_user_context(False)  # `jax_debug_infs`, outside `checked_by_results`.
 
 
 def checked_by_results(function: _Function) -> _Function:
@@ -25,7 +25,7 @@ def checked_by_results(function: _Function) -> _Function:
         if not (jax.debug_nans.value or jax.debug_infs.value):
             return function(*args, **kwargs)
         with (
-            checks_infs(jax.debug_infs.value),
+            _checks_infs(jax.debug_infs.value),
             jax.debug_nans(False),
             jax.debug_infs(False),
         ):
@@ -38,6 +38,13 @@ def checked_by_results(function: _Function) -> _Function:
 def sealed(function: _Function) -> _Function:
     """Hides a function of arrays from `checkify`, and keeps its derivatives."""
     return cast(_Function, functools.wraps(function)(with_derivatives_of(function, function)))
+
+
+def with_hidden_residuals(function: _Function) -> _Function:
+    """They may be -inf, which `jax_debug_infs` reports where they leave a `jit` or a `scan`."""
+    if not _checks_infs.value or jax.config.values["jax_disable_jit"]:
+        return function
+    return cast(_Function, jax.checkpoint(sealed(function)))
 
 
 @contextlib.contextmanager

@@ -90,6 +90,9 @@ _OF_ANY_TYPE: dict[str, Callable[..., Interval]] = {
     "sign": jnp.sign,
     "min": jnp.minimum,
     "max": jnp.maximum,
+    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(low, x), high),
+    "square": lambda x: _absolute(x) ** 2,
+    "copy": lambda x: x,
     "select_n": _select,
     "eq": _equal,
     "ne": lambda x, y: 1 - _equal(x, y)[::-1],
@@ -113,6 +116,6 @@ def _of_step(step: Step, *args: Interval) -> Interval:
     if name == "convert_element_type":
         return 1 - _equal(args[0], 0 * args[0])[::-1] if gives_bool else args[0]
     if name == "integer_pow" and dict(step.params)["y"] == 2:
-        return _absolute(args[0]) ** 2
+        return _OF_ANY_TYPE["square"](*args)
     # Of the rest, only this is bounded: tracing mixes a zero into what may become a minimum.
     return _where((name == "xor") & (args[-1] == 0).all(0), args[0], _ANY)

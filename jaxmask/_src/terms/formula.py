@@ -15,7 +15,7 @@ from jaxmask._src.tracing.program import Program, Variable, elementwise
 _PRIMITIVES = frozenset(
     {"add", "sub", "mul", "neg", "abs", "sign", "min", "max", "div", "rem", "integer_pow"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"}
-    | {"select_n", "convert_element_type"}
+    | {"square", "clamp", "select_n", "convert_element_type", "copy"}
 )
 
 
