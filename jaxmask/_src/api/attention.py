@@ -1,7 +1,6 @@
 """`attention`: checks the call, picks a backend and runs it."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, overload
@@ -17,7 +16,7 @@ from jaxmask._src.api.merge import merged
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
-from jaxmask._src.core.modes import checked_by_results, with_hidden_residuals
+from jaxmask._src.core.modes import checked_by_results
 from jaxmask._src.masks.base import Mask
 from jaxmask._src.scores.options import switch
 
@@ -120,10 +119,7 @@ def _attend(call: Call, reproducible: bool, wants_lse: bool, wants_max: bool) ->
         out, lse, greatest = attend(inputs)
         if wants_max and sinks is not None:
             out, lse = merged((out, lse), (jnp.zeros((), out.dtype), sinks[:, None]))
-        return out, lse.astype(jnp.float32), lax.stop_gradient(greatest).astype(jnp.float32)
+        asked = [lse] * wants_lse + [lax.stop_gradient(greatest)] * wants_max
+        return out, *(x.astype(jnp.float32) for x in asked)
 
-    def results(call: Call) -> tuple[Array, ...]:
-        every = call.run(compute, "out", "lse", "lse")
-        return tuple(itertools.compress(every, (True, wants_lse, wants_max)))
-
-    return with_hidden_residuals(results)(call)
+    return call.run(compute, "out", *("lse",) * (wants_lse + wants_max))

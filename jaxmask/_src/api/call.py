@@ -22,6 +22,7 @@ from jaxmask._src.core.derivatives import with_derivatives_of
 from jaxmask._src.core.device import device_of
 from jaxmask._src.core.limits import require_room
 from jaxmask._src.core.mesh import with_auto_axes
+from jaxmask._src.core.modes import with_hidden_residuals
 from jaxmask._src.core.precision import wanted_bits
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import Sizes
@@ -146,7 +147,7 @@ class Call:
         def specs() -> tuple[PartitionSpec, ...]:
             return tuple(spec_of_result(query, key, of_pairs=kind == "pairs") for kind in kinds)
 
-        return with_auto_axes(finished, self, like=specs)
+        return with_hidden_residuals(lambda call: with_auto_axes(finished, call, like=specs))(self)
 
     def _finish(self, x: Array, kind: Result) -> Array:
         x = x[..., : self.operands[-1].shape[-1]] if kind == "out" else x

@@ -16,7 +16,7 @@ from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.backends.registry import Implementation
 from jaxmask._src.core.arrays import default_promotion
 from jaxmask._src.core.mesh import specs_of, with_auto_axes
-from jaxmask._src.core.modes import checked_by_results, with_hidden_residuals
+from jaxmask._src.core.modes import checked_by_results
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks.arguments import as_array
 from jaxmask._src.masks.base import Mask
@@ -99,7 +99,7 @@ def _attention_weights(call: Call) -> Array:
         weights, total, _ = reference.unnormalised(scores, scoring)
         return ((weights / total).astype(jnp.float32),)
 
-    return with_hidden_residuals(lambda call: call.run(compute, "pairs")[0])(call)
+    return call.run(compute, "pairs")[0]
 
 
 def apply_mask(

@@ -59,17 +59,13 @@ def _in_scores(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Norm
     return normaliser._replace(row_max=normaliser.row_max * passes.unit(scoring))
 
 
-def _lse(passes: Passes, normaliser: Normaliser, scoring: Scoring) -> Array:
-    lse = normaliser.row_max * passes.unit(scoring) + normaliser.log_sum
-    # An extreme sink does not survive the change of unit.
-    return lse if scoring.sinks is None else jnp.maximum(lse, scoring.sinks[:, None])
-
-
 def _results(passes: Passes, attended: Attended, scoring: Scoring) -> _Results:
     out, normaliser, _ = attended
-    greatest = normaliser.row_max * passes.unit(scoring)
-    greatest = jnp.where(normaliser.log_sum == -jnp.inf, -jnp.inf, greatest)
-    return _Results(out, _lse(passes, normaliser, scoring), greatest)
+    row_max, log_sum = _in_scores(passes, normaliser, scoring)
+    lse = row_max + log_sum
+    if scoring.sinks is not None:  # An extreme sink does not survive the change of unit.
+        lse = jnp.maximum(lse, scoring.sinks[:, None])
+    return _Results(out, lse, jnp.where(log_sum == -jnp.inf, -jnp.inf, row_max))
 
 
 def _attend(passes: Passes, for_derivative: bool, inputs: Inputs) -> _Results:

@@ -1,4 +1,4 @@
-"""Dense attention in plain jnp, which JAX transforms by itself. It also runs small calls."""
+"""Dense attention in jnp, quadratic and differentiable to any order. It also runs small calls."""
 
 from typing import Any
 
@@ -118,6 +118,7 @@ def _by_token(x: Float[Array, "batch heads n dim"]) -> Float[Array, "batch n hea
 def _products(
     q: Float[Array, "batch heads T dim"], k: Float[Array, "batch kv_heads S dim"]
 ) -> Scores:
+    """With the group as a dim of its own, older XLA keeps the gradient on a CPU's fast routines."""
     groups = by_group(q, q.shape[1] // max(k.shape[1], 1))
     products = jnp.einsum("bhgtd,bhsd->bhgts", groups, k, precision="highest")
     return products.reshape(*q.shape[:3], k.shape[2])
@@ -126,6 +127,7 @@ def _products(
 def _mix(
     weights: Scores, v: Float[Array, "batch kv_heads S dim"]
 ) -> Float[Array, "batch heads T dim"]:
+    """The heads that share a key head are stacked, so that its values need no copy."""
     (batch, heads, q_len, kv_len), kv_heads = weights.shape, v.shape[1]
     stacked = weights.reshape(batch, kv_heads, heads * q_len // max(kv_heads, 1), kv_len)
     return jnp.matmul(stacked, v, precision="highest").reshape(batch, heads, q_len, v.shape[3])

@@ -35,7 +35,7 @@ def edited(
 ) -> AnyCache:
     """An argument for each row has a `name` and `rank` more dims. `like(cache)` is the sharding."""
     caches = [x for x in (cache, *args) if isinstance(x, Fields)]
-    if not any(x.page_table is not None and x.key.ndim > 4 for x in caches):
+    if not any(map(fields.has_stacked_pools, caches)):
         return with_auto_axes(default_promotion()(edit), cache, *args, like=lambda: like(cache))
     # Scanned layers have a pool each.
     of_layer = functools.partial(edited, edit, name=name, rank=rank, like=like)

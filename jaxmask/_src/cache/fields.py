@@ -73,6 +73,11 @@ def contents_of(cache: Fields) -> Contents:
     return {name: x for name, x in arrays_of(cache).items() if name in _CONTENTS}
 
 
+def has_stacked_pools(cache: Fields) -> bool:
+    """As scanned layers do, which have one each."""
+    return cache.page_table is not None and cache.key.ndim > 4
+
+
 def rows_of(cache: Fields) -> dict[str, Array]:
     """The arrays that lead with the batch, which a pool does not."""
     pool = () if cache.page_table is None else _CONTENTS

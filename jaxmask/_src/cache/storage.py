@@ -101,7 +101,7 @@ def read(cache: Fields) -> Tokens:
 
 
 def require_one_pool(cache: Fields) -> None:
-    if cache.page_table is not None and cache.key.ndim > 4:
+    if fields.has_stacked_pools(cache):
         raise ValueError(
             f"The cache has a stack of pools, of shape {cache.key.shape}: expected one. Scan or "
             "map over its layers."

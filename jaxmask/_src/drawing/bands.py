@@ -37,7 +37,7 @@ def block_lists(mask: Mask, request: Request) -> Iterator[BlockList]:
     (q_len, kv_len), tile = request.sizes[2:], request.tile
     whole = jax.eval_shape(lambda mask: mask._term(MaskContext.of(request.sizes)), mask)
     height = q_len
-    if parts_of(whole, Bits) or parts_of(whole, Formula):  # A picture has exact bits for both.
+    if parts_of(whole, Bits, Formula):  # A picture has exact bits for both.
         if tile.columns % bits.WORD:
             raise ValueError(
                 f"tile must have a multiple of {bits.WORD} keys for {mask!r}, which is planned "

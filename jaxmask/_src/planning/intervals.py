@@ -114,7 +114,7 @@ def _of_step(step: Step, *args: Interval) -> Interval:
     if rule := _OF_ANY_TYPE.get(name) or (gives_bool and _OF_BOOLS.get(name)):
         return rule(*args)
     if name == "convert_element_type":
-        return 1 - _equal(args[0], 0 * args[0])[::-1] if gives_bool else args[0]
+        return _OF_ANY_TYPE["ne"](args[0], 0 * args[0]) if gives_bool else args[0]
     if name == "integer_pow" and dict(step.params)["y"] == 2:
         return _OF_ANY_TYPE["square"](*args)
     # Of the rest, only this is bounded: tracing mixes a zero into what may become a minimum.

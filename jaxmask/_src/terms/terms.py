@@ -260,9 +260,9 @@ def only_spans(term: Term) -> bool:
     )
 
 
-def parts_of(term: Term, kind: type[_T]) -> list[_T]:
-    parts = jax.tree.leaves(term, is_leaf=lambda part: isinstance(part, kind))
-    return [part for part in parts if isinstance(part, kind)]
+def parts_of(term: Term, *kinds: type[_T]) -> list[_T]:
+    parts = jax.tree.leaves(term, is_leaf=lambda part: isinstance(part, kinds))
+    return [part for part in parts if isinstance(part, kinds)]
 
 
 def has_bits(term: Term) -> bool:

@@ -64,7 +64,7 @@ class Heads(NamedTuple):
         cls, dim: int, value_dim: int, itemsize: int, visibility: Visibility, plain: bool
     ) -> "Heads":
         term, (low, high) = visibility.by_query, band(visibility.by_query)
-        is_light = plain and not any(parts_of(term, kind) for kind in (Bits, Listed, Formula))
+        is_light = plain and not parts_of(term, Bits, Listed, Formula)
         keys = least(visibility.kv_len, LONG)
         sides = (side for x in parts_of(term, Listed) for side in (x.height, x.width or 1))
         has_small_blocks = any(needs_small_tiles(least(side, LONG)) for side in sides)
