@@ -30,8 +30,9 @@ from jaxmask._src.core.symbolic import is_symbolic
 from jaxmask._src.masks import mistakes
 from jaxmask._src.masks.arbitrary import FromArray
 from jaxmask._src.masks.arguments import flags, pair_flags
-from jaxmask._src.masks.base import Everything, Mask
+from jaxmask._src.masks.base import Mask
 from jaxmask._src.masks.blocks import block_sizes
+from jaxmask._src.masks.combinations import Everything
 from jaxmask._src.masks.padding import with_traced_lengths
 from jaxmask._src.masks.sizing import require_one_reading
 from jaxmask._src.scores.options import OnlyBroadcasts, ScoreOptions, check_options, switch

@@ -14,7 +14,8 @@ from jaxmask._src.core.modes import sealed
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.core.sizes import Sizes
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.base import Batch, Everything, Mask, Reach
+from jaxmask._src.masks.base import Batch, Mask, Reach
+from jaxmask._src.masks.combinations import Everything
 from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.masks.printing import method_repr
 from jaxmask._src.masks.selection import Selection

@@ -17,7 +17,8 @@ from jaxmask._src.core.arrays import default_promotion, is_traced
 from jaxmask._src.core.mesh import specs_of, with_auto_axes
 from jaxmask._src.core.modes import checked_by_results
 from jaxmask._src.masks.arbitrary import by_position
-from jaxmask._src.masks.base import Mask, Positioned
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.combinations import Positioned
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.scores.function import Renumbered, counts_by, for_renumbering
 from jaxmask._src.scores.options import OnlyBroadcasts, checked_bias

@@ -20,7 +20,8 @@ from jaxmask._src.core.sizes import INT_MAX, require_batch
 from jaxmask._src.core.symbolic import at_most
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arbitrary import FromArray
-from jaxmask._src.masks.base import Everything, Mask, Positioned, Reach
+from jaxmask._src.masks.base import Mask, Reach
+from jaxmask._src.masks.combinations import Everything, Positioned
 from jaxmask._src.masks.lookahead import bidirectional_prefixes
 from jaxmask._src.masks.padding import padding
 from jaxmask._src.masks.selection import OwnQueries, Selection

@@ -18,7 +18,8 @@ from jaxmask._src.api.plan import Plan
 from jaxmask._src.core.arrays import accumulator_dtype
 from jaxmask._src.core.pytree import pytree
 from jaxmask._src.masks.arguments import Soundness
-from jaxmask._src.masks.base import Mask, Positioned, Reach
+from jaxmask._src.masks.base import Mask, Reach
+from jaxmask._src.masks.combinations import Positioned
 from jaxmask._src.masks.context import MaskContext
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.terms.terms import Term

@@ -14,7 +14,8 @@ from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes, saturating_add
 from jaxmask._src.core.symbolic import at_most, least
 from jaxmask._src.masks import arguments
-from jaxmask._src.masks.base import Mask, Positioned
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.combinations import Positioned
 from jaxmask._src.masks.context import MaskContext, Tokens
 from jaxmask._src.masks.printing import call_repr
 from jaxmask._src.masks.selection import Selection

@@ -1,11 +1,11 @@
-"""`Mask`, and the ways to combine masks."""
+"""`Mask`: what every mask can do."""
 
 import functools
 import math
 import types
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,15 @@ from jaxmask._src.core.arrays import default_promotion, tile_count, with_rank
 from jaxmask._src.core.device import Device
 from jaxmask._src.core.limits import ALWAYS_FITS, require_room
 from jaxmask._src.core.mesh import no_mesh, with_auto_axes
-from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.core.sizes import INT_MAX, Sizes
 from jaxmask._src.core.symbolic import exceeds
-from jaxmask._src.masks import arguments, mistakes
-from jaxmask._src.masks.context import MaskContext, Placing, placed
-from jaxmask._src.masks.printing import AND, CALL, NOT, OR, method_repr, operand
+from jaxmask._src.masks import arguments
+from jaxmask._src.masks.context import MaskContext, Placing
+from jaxmask._src.masks.printing import CALL
 from jaxmask._src.masks.selection import Selection
 from jaxmask._src.masks.sizing import PairArray, evaluated_at, spec_of
 from jaxmask._src.terms import bits
-from jaxmask._src.terms.terms import Bits, NoneOf, Term, all_of, band, dense, either, parts_of
+from jaxmask._src.terms.terms import Bits, Term, dense, parts_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,7 +39,6 @@ Reach: TypeAlias = int | Int32[Array, "*batch"]
 # What builds on masks but is called as their method. `api/mask_methods.py` fills it in.
 METHODS = types.SimpleNamespace()
 
-_DEEPEST = 48
 _PASS_THE_MASK = "Pass the mask itself to attention, which makes no array of all pairs."
 
 
@@ -162,15 +160,15 @@ class Mask:
         return jnp.where(holds, pairs, jnp.zeros((), pairs.dtype))
 
     def __and__(self, other: "Mask") -> "Mask":
-        return _shallow(Both(self, _require_mask("&", other)))
+        return METHODS.both(self, other)
 
     def __or__(self, other: "Mask") -> "Mask":
-        return _shallow(Either(self, _require_mask("|", other)))
+        return METHODS.one_of(self, other)
 
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> "Mask":
-        return Inverse(self)
+        return METHODS.invert(self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -206,7 +204,7 @@ class Mask:
             return self
         q_positions = None if q is None else arguments.positions("with_positions: q", q)
         kv_positions = None if kv is None else arguments.positions("with_positions: kv", kv)
-        return Positioned(self, q_positions, kv_positions)
+        return METHODS.position(self, q_positions, kv_positions)
 
     @default_promotion()
     def to_array(
@@ -317,141 +315,3 @@ class Mask:
         tiles of 2 x 2: 3 full, 2 partial, 1 skipped
         """
         return METHODS.show(self, METHODS.request(self, T, S, sequence, head, tile))
-
-
-def _require_mask(operator: str, other: Any) -> Mask:
-    if not isinstance(other, Mask):
-        raise TypeError(
-            f"Both sides of {operator} must be a Mask, got {mistakes.not_a_mask(other)}"
-        )
-    return other
-
-
-def _shallow(pair: "_Pair") -> Mask:
-    """Regroups a long chain of one operator, which would exhaust Python's stack."""
-    kind, parts, depth = type(pair), list[Mask]([pair]), 0
-    while depth <= _DEEPEST and (
-        level := [x for x in parts if isinstance(x, _Pair) and type(x) is kind]
-    ):
-        parts, depth = [side for x in level for side in (x.left, x.right)], depth + 1
-    # Where several parts give the queries' slots, the grouping says which hold for what.
-    if depth <= _DEEPEST or sum(x.slots is not None for x in pair._placings()) > 1:
-        return pair
-    parts = jax.tree.leaves(pair, is_leaf=lambda node: type(node) is not kind)
-    while len(parts) > 1:
-        parts = [functools.reduce(kind, parts[n : n + 2]) for n in range(0, len(parts), 2)]
-    return parts[0]
-
-
-@pytree
-class Everything(Mask):
-    """What `mask=None` means."""
-
-    def _term(self, context: MaskContext) -> Term:
-        return context.everything()
-
-    def __repr__(self) -> str:
-        return "None"
-
-
-@pytree
-class _Pair(Mask):
-    left: Mask
-    right: Mask
-
-    def _joint_reach(self, first: int, of_ints: Any, of_arrays: Any) -> Reach:
-        both = self.left._reach(first), self.right._reach(first)
-        return (of_ints if all(isinstance(n, int) for n in both) else of_arrays)(*both)
-
-
-@pytree
-class Both(_Pair):
-    _precedence: ClassVar[int] = AND
-
-    def _term(self, context: MaskContext) -> Term:
-        context, present = placed(context, self._placings())
-        if context.band is not None and self._bytes_of_bits(context.sizes) != 0:
-            probe = replace(context, band=None)
-            low, high = band(all_of(part._term(probe) for part in self._parts()))
-            context = replace(context, band=(max(low, context.band[0]), min(high, context.band[1])))
-            context = replace(context, is_confined=context.is_confined or self._is_local())
-        return all_of([self.left._term(context), self.right._term(context), *present])
-
-    def _reach(self, first: int) -> Reach:
-        return self._joint_reach(first, min, jnp.minimum)
-
-    def __repr__(self) -> str:
-        return f"{operand(self.left, AND)} & {operand(self.right, AND + 1)}"
-
-
-@pytree
-class Either(_Pair):
-    _precedence: ClassVar[int] = OR
-
-    def _term(self, context: MaskContext) -> Term:
-        context, present = placed(context, self._placings())
-        return all_of([either(self.left._term(context), self.right._term(context)), *present])
-
-    def _reach(self, first: int) -> Reach:
-        return self._joint_reach(first, max, jnp.maximum)
-
-    def _is_local(self) -> bool:
-        return self.left._is_local() and self.right._is_local()
-
-    def __repr__(self) -> str:
-        return f"{self.left!r} | {operand(self.right, OR + 1)}"
-
-
-@pytree
-class Inverse(Mask):
-    _precedence: ClassVar[int] = NOT
-    mask: Mask
-
-    def _term(self, context: MaskContext) -> Term:
-        return NoneOf((self.mask._term(context),))
-
-    def _is_local(self) -> bool:
-        return False
-
-    def __repr__(self) -> str:
-        return f"~{operand(self.mask, NOT)}"
-
-
-@pytree
-class Positioned(Mask):
-    mask: Mask
-    q: Int32[Array, "*batch T"] | None
-    kv: Int32[Array, "*batch S"] | None
-    skips_padding: tuple[bool, bool] = static(default=(False, False))  # For `q`, and for `kv`.
-    least_q: int = static(default=0)  # Below 0 if there may be more queries than keys.
-
-    def _term(self, context: MaskContext) -> Term:
-        present = []
-        sides = ("queries", "keys"), ("q", "kv"), (self.q, self.kv), self.skips_padding
-        for side, name, given, skips in zip(*sides, strict=True):
-            tokens = getattr(context, side)
-            if given is not None:
-                at = context.per_token(f"with_positions: {name}", given, tokens)
-                least = self.least_q if name == "q" else 0
-                tokens = replace(tokens, given_positions=at, least=least, moved_by=None)
-                tokens = replace(tokens, skips_padding=skips)
-                context = replace(context, **{side: tokens})
-                present.append(context.only(tokens, at >= least, padding=True))
-            elif skips:
-                context = replace(context, **{side: replace(tokens, skips_padding=True)})
-        return all_of([self.mask._term(context), *present])
-
-    def _placings(self) -> Iterator[Placing]:
-        yield from self.mask._placings() if self.q is None else [Placing(repr(self))]
-
-    def _select(self, selection: Selection) -> Mask:
-        q = None if self.q is None else selection.of_queries("with_positions: q", self.q)
-        kv = None if self.kv is None else selection.of_keys("with_positions: kv", self.kv)
-        return Positioned(self.mask._select(selection), q, kv)
-
-    def _shapes(self) -> Iterator[tuple[int, ...]]:
-        yield from self.mask._shapes()
-        yield from ((*given.shape[:-1], 1) for given in (self.q, self.kv) if given is not None)
-
-    def __repr__(self) -> str:
-        return method_repr(self.mask, "with_positions", q=self.q, kv=self.kv)

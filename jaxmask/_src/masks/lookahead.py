@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from jaxtyping import Array, Int32
 
 from jaxmask._src.masks.arguments import Fixed, size_array
-from jaxmask._src.masks.base import Either, Inverse, Mask, Positioned
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.combinations import Either, Inverse, Positioned
 from jaxmask._src.masks.positional import Prefix, SlidingWindow, Window, causal
 
 

@@ -15,7 +15,8 @@ from jaxmask._src.core.sizes import saturating_add
 from jaxmask._src.core.symbolic import exceeds
 from jaxmask._src.masks import arguments
 from jaxmask._src.masks.arguments import Flags, Soundness, Values
-from jaxmask._src.masks.base import Both, Mask, Positioned
+from jaxmask._src.masks.base import Mask
+from jaxmask._src.masks.combinations import Both, Positioned
 from jaxmask._src.masks.context import MaskContext, Placing
 from jaxmask._src.masks.padding import Padding, padding
 from jaxmask._src.masks.positional import causal
