@@ -68,8 +68,8 @@ def test_a_copy_lands_only_at_its_wait():
 def test_mosaics_own_ldmatrix_and_mma():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
+    from jaxmask._src.backends.gpu.common import threads
     from jaxmask._src.backends.gpu.common.fragments import matrices
-    from jaxmask._src.backends.gpu.sm80 import threads
 
     layouts = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
     left, right, total = (layout(jnp.dtype("bfloat16")) for layout in layouts)

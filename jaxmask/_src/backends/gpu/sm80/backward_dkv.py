@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import global_rows, threads
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
@@ -31,7 +32,7 @@ from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item, TileScheduler
-from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
+from jaxmask._src.backends.gpu.sm80 import mma, stores
 from jaxmask._src.backends.gpu.sm80.copies import buffer, contents
 from jaxmask._src.backends.gpu.sm80.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm80.dq_writer import DqWriter
@@ -283,7 +284,7 @@ class _Kernel(NamedTuple):
             for n, bands in totals.items():
                 own = self.refs.gradients[n].at[part, sequence, :, head]
                 for total, tile in zip(bands, tiles, strict=True):
-                    stores.to_global(total, own, tile.first_row)
+                    global_rows.store(total, own, tile.first_row)
 
         def add(destinations: tuple[Ref, ...]) -> None:
             for n, bands in totals.items():

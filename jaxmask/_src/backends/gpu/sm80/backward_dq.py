@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmask._src.backends.gpu.common import layout
+from jaxmask._src.backends.gpu.common import global_rows, layout
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import LANES, Ref, lane_sums, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch
@@ -18,7 +18,7 @@ from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
-from jaxmask._src.backends.gpu.sm80 import mma, stores
+from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
@@ -92,7 +92,7 @@ def backward_dq(
 
         pipeline = refs.stream.pipeline(refs.block_list, refs.real_keys, item, heads, own)
         dq, row_sums = pipeline.run(step, (matrix_of(0, tiling.width(q)), matrix_of(0, LANES)))
-        stores.to_global(dq, refs.dq.at[item.sequence, :, item.head], band.first_row)
+        global_rows.store(dq, refs.dq.at[item.sequence, :, item.head], band.first_row)
         refs.row_sums[*item.where, band.rows] = row_sums.sum(axis=1)
 
     exact = needs_exact_math(scoring, q.dtype)

@@ -21,6 +21,7 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import threads
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     INPUT,
@@ -30,9 +31,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     scalar,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.sm80 import threads
-from jaxmask._src.backends.gpu.sm80.pages import Pages
-from jaxmask._src.backends.gpu.sm80.threads import (
+from jaxmask._src.backends.gpu.common.threads import (
     CHUNK,
     NUMBER,
     Memory,
@@ -43,6 +42,7 @@ from jaxmask._src.backends.gpu.sm80.threads import (
     terms,
     value,
 )
+from jaxmask._src.backends.gpu.sm80.pages import Pages
 
 
 def buffer(*shape: int, dtype: DTypeLike) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxmask._src.backends.gpu.common import global_rows, threads
 from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_splits, own_steps
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
 from jaxmask._src.backends.gpu.common.head_packing import PackedCall
@@ -13,7 +14,6 @@ from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
-from jaxmask._src.backends.gpu.sm80 import stores, threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.forward import Attention, Band
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream
@@ -79,7 +79,7 @@ def decode(inputs: Inputs, tiling: Tiling, shape: TileShape) -> Attended:
             finished = softmax.finish(sums, attention.scorer)
             refs.partials.store_per_row(part, first_row, finished)
             outs = refs.partials.outs.at[*part, :, pl.ds(0, v.shape[3])]
-            pl.when(steps[1] > 0)(lambda: stores.to_global(finished.out, outs, first_row))
+            pl.when(steps[1] > 0)(lambda: global_rows.store(finished.out, outs, first_row))
 
     exact = needs_exact_math(scoring, k.dtype)
     partials = launch(body, refs, "jaxmask_mma_decode", math.prod(grid), exact_math=exact).partials

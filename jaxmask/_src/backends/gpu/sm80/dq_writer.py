@@ -14,13 +14,14 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import global_rows, threads
 from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, WARPS, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, scalar, thread_in_block
+from jaxmask._src.backends.gpu.common.threads import NUMBER, Memory, Number, address, value
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
-from jaxmask._src.backends.gpu.sm80 import mma, stores, threads
+from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.stats import ANCHOR, TRUE_SUM
-from jaxmask._src.backends.gpu.sm80.threads import NUMBER, Memory, Number, address, value
 from jaxmask._src.core.arrays import round_up, tile_count
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
@@ -44,7 +45,7 @@ class DqWriter:
             def up_to(step: Array, state: tuple[Array, Cursor]) -> tuple[Array, Cursor]:
                 done, cursor = state
                 stop = jnp.where(step < steps, column_tile(cursor.entry), tiles)
-                zero = functools.partial(stores.to_global, zeros, dq, stop=stop * width)
+                zero = functools.partial(global_rows.store, zeros, dq, stop=stop * width)
                 bands = (stop - done) * width + ROWS - 1 >> 6
                 pl.loop(0, bands)(lambda band: zero(done * width + band * ROWS))
                 return stop + 1, block_list.advance(*row, cursor)
@@ -72,7 +73,7 @@ class DqWriter:
                     own = row + 8 * half, column + (thread & 3) * 2
                     _take_drift_out(pairs, row_sums[half], keys, stats, *own)
             rounded = (total * scale).astype(dq.type.element_type)
-            stores.write(rounded, dq, (first_query + row, dq.type.shape[0]), column, dim)
+            global_rows.write(rounded, dq, (first_query + row, dq.type.shape[0]), column, dim)
 
         used = pl.ds(0, round_up(self.kv_len, mma.SIDE))
         refs = d_scores.at[used], keys, stats, self.dq.at[sequence, :, head]

@@ -12,6 +12,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.extend.mlir import ir
 from jaxtyping import Array, Float
 
+from jaxmask._src.backends.gpu.common import threads
 from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     REF,
@@ -21,8 +22,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     run,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.sm80 import threads
-from jaxmask._src.backends.gpu.sm80.threads import Memory, Register, address, pitch
+from jaxmask._src.backends.gpu.common.threads import Memory, Register, address, pitch
 
 
 def even_dims_first(x: Float[Array, "*lead dim"]) -> Float[Array, "*lead dim"]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import intrinsics, layout
+from jaxmask._src.backends.gpu.common import global_rows, intrinsics, layout, threads
 from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import real_flags
@@ -19,7 +19,7 @@ from jaxmask._src.backends.gpu.common.softmax import Finished, OnlineSoftmax, we
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
-from jaxmask._src.backends.gpu.sm80 import eight_bits, mma, stores, threads
+from jaxmask._src.backends.gpu.sm80 import eight_bits, mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
@@ -145,10 +145,10 @@ class Attention(NamedTuple):
 
 def _write(results: Ref, tile: Tile, finished: Finished) -> None:
     (out, normaliser, correction), (sequence, head) = results, tile.where
-    stores.to_global(finished.out, out.at[sequence, :, head], tile.first_row)
+    global_rows.store(finished.out, out.at[sequence, :, head], tile.first_row)
     rows = sequence, head, tile.rows
     normaliser.row_max[rows], normaliser.log_sum[rows] = finished.normaliser
     if correction is not None:
         remainder = correction.remainder.at[sequence, :, head]
-        stores.to_global(finished.remainder(out.dtype), remainder, tile.first_row)
+        global_rows.store(finished.remainder(out.dtype), remainder, tile.first_row)
         correction.anchors[rows] = finished.anchors

@@ -17,7 +17,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.extend.mlir import ir
 from jaxtyping import Array, Float
 
-from jaxmask._src.backends.gpu.common import fragments
+from jaxmask._src.backends.gpu.common import fragments, threads
 from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, WARPS, Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     REF,
@@ -27,8 +27,8 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     run,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.sm80 import eight_bits, threads
-from jaxmask._src.backends.gpu.sm80.threads import CHUNK, Memory, Number, Register, address, pitch
+from jaxmask._src.backends.gpu.common.threads import CHUNK, Memory, Number, Register, address, pitch
+from jaxmask._src.backends.gpu.sm80 import eight_bits
 from jaxmask._src.core.arrays import tile_count
 
 Bands: TypeAlias = Sequence[Float[Array, "rows columns"]]

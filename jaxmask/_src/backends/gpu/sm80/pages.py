@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax.extend.mlir.dialects import arith
 from jaxtyping import Array, Int32
 
+from jaxmask._src.backends.gpu.common import threads
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.intrinsics import run, scalar
-from jaxmask._src.backends.gpu.sm80 import threads
-from jaxmask._src.backends.gpu.sm80.threads import Memory, Number, Register, address, value
+from jaxmask._src.backends.gpu.common.threads import Memory, Number, Register, address, value
 
 
 def nans(size: int) -> Int32[Array, "words"]:

@@ -9,7 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.sm80 import copies, threads
+from jaxmask._src.backends.gpu.common import threads
+from jaxmask._src.backends.gpu.sm80 import copies
 from jaxmask._src.core.arrays import Where
 from jaxmask._src.planning.block_list import CLAUSE_BITS, BlockList, Cursor, column_tile
 

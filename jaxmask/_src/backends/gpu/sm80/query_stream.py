@@ -8,12 +8,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import threads
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.splits import Split, split_of
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
-from jaxmask._src.backends.gpu.sm80 import threads
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.key_stream import flags_of
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Transfer, Walk

@@ -8,12 +8,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import global_rows
 from jaxmask._src.backends.gpu.common.fragments import Ref, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
-from jaxmask._src.backends.gpu.sm80 import mma, stores
+from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
@@ -50,7 +51,7 @@ def score(fill: float, inputs: Inputs, tiling: Tiling) -> Scores:
 
         def write(column: Array, scores: Array) -> None:
             destination = refs.out.at[*item.where, :, pl.ds(column * width, width)]
-            stores.to_global(scores, destination, band.first_row)
+            global_rows.store(scores, destination, band.first_row)
 
         def fill_in(start: Array, stop: Array) -> None:
             pl.loop(start, stop)(lambda column: write(column, matrix_of(fill, width)))

@@ -17,13 +17,12 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.correction import SMALLEST_REFINED, rounded, spare_bits
-from jaxmask._src.backends.gpu.common import layout, query_stats
+from jaxmask._src.backends.gpu.common import layout, query_stats, threads
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.intrinsics import INPUT, REF, inline, run, scalar
 from jaxmask._src.backends.gpu.common.query_stats import MINUS_DELTA, STATS
-from jaxmask._src.backends.gpu.sm80 import threads
+from jaxmask._src.backends.gpu.common.threads import Memory, Number, address, value
 from jaxmask._src.backends.gpu.sm80.copies import Copy
-from jaxmask._src.backends.gpu.sm80.threads import Memory, Number, address, value
 from jaxmask._src.backends.protocol import BackwardArgs
 from jaxmask._src.scores.scoring import Scoring
 

@@ -6,7 +6,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import layout
+from jaxmask._src.backends.gpu.common import global_rows, layout
 from jaxmask._src.backends.gpu.common.fragments import MATRIX, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import real_flags
@@ -14,7 +14,7 @@ from jaxmask._src.backends.gpu.common.scorer import needs_exact_math
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.common.tile_tangent import RowTotals, TangentRefs
-from jaxmask._src.backends.gpu.sm80 import mma, stores
+from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
 from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
@@ -74,7 +74,7 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, q.shape[2], [own])
         sums, totals = pipeline.run(step, (matrix_of(0, tiling.width(v)), start))
         d_out = refs.known.finish(first, sums, totals)
-        stores.to_global(d_out, refs.d_out.at[item.sequence, :, item.head], band.first_row)
+        global_rows.store(d_out, refs.d_out.at[item.sequence, :, item.head], band.first_row)
 
     exact = needs_exact_math(scoring, q.dtype)
     done = launch(

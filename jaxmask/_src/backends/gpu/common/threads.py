@@ -1,6 +1,7 @@
-"""One thread's view of a kernel, for the inline code of the modules beside this one."""
+"""One thread's view of a kernel, for inline code."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from jax import lax
@@ -51,6 +52,17 @@ def address(matrix: Memory, row: Number | int, byte: Number) -> Register:
         row, byte = (x.astype(wide, is_signed=True) for x in (row, byte))
     offset, unit = value(row * pitch(matrix) + byte), ir.IntegerType.get_signless(8)
     return mgpu_utils.getelementptr(mgpu_utils.memref_ptr(matrix), [offset], unit)
+
+
+def first_row(thread: Number) -> Number:
+    """A thread's other row is 8 further."""
+    return (thread >> 5 & 3) * 16 + (thread >> 2 & 7)
+
+
+def chooser(thread: Number, bit: int) -> Callable[[Register, Register], Register]:
+    """Gives its first argument to the threads without that bit, and its second to the others."""
+    has_bit = value((thread & bit) != 0)
+    return lambda without, with_it: arith.select(has_bit, with_it, without)
 
 
 def elements(pair: Register) -> list[Register]:
