@@ -54,11 +54,32 @@ def test_grouped_heads(backend, heads, kv_heads):
         (64, 128),
         for_a_gpu(128, 40),
         for_a_gpu(32, 256),
+        pytest.param(72, 80, marks=kernels_only),
+        for_a_gpu(104, 120),
+        for_a_gpu(200, 136),
     ],
 )
 def test_head_dims(backend, dim, value_dim):
     rule = causal() & segments(documents(200, 70))
     backend.check(rule, backend.inputs(270, dim=dim, value_dim=value_dim))
+
+
+@kernels_only
+@pytest.mark.parametrize(
+    ("T", "S", "dim", "value_dim"),
+    [
+        (136, 200, 64, 64),
+        for_a_gpu(264, 392, 128, 96),
+        for_a_gpu(264, 392, 256, 192),
+        for_a_gpu(264, 391, 128, 128),
+        for_a_gpu(263, 392, 128, 128),
+        for_a_gpu(264, 392, 128, 72),
+    ],
+)
+def test_lengths_that_end_with_a_group_of_eight(backend, T, S, dim, value_dim):
+    """TMA moves such arrays, and threads the others. Some calls have both."""
+    x = backend.inputs(T, S, batch=(2,), heads=2, dim=dim, value_dim=value_dim)
+    backend.check(causal() & padding(kv_lengths=np.array([S, 100])), x)
 
 
 @pytest.mark.parametrize("dim", [for_a_gpu(128), for_a_gpu(256)])

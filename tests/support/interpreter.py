@@ -5,9 +5,12 @@ JAX's private modules.
 """
 
 import contextlib
+import itertools
+import queue
 from unittest import mock
 
 import jax
+import numpy as np
 from jax._src import callback
 from jax._src.pallas.mosaic_gpu import core, primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
@@ -18,13 +21,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxmask._src.backends.gpu.common import (
     combine,
     fusing,
+    global_rows,
     intrinsics,
     layout,
     tables,
     thread_order,
     tile_scheduler,
 )
-from jaxmask._src.backends.gpu.sm90 import dq_zeroing, wgmma
+from jaxmask._src.backends.gpu.sm90 import dq_zeroing, halves, tokens, wgmma
 from jaxmask._src.core import derivatives
 
 _copy = plgpu.copy_smem_to_gmem
@@ -71,8 +75,40 @@ def _load_strips(strips):
     return strips[...][:-1].T, strips[...][-1]
 
 
-def _gather_rows(table, indices):
-    return jax.numpy.where(indices[:, None] < 0, 0, table[...][indices])
+def _gather_rows(table, indices, width):
+    rows = jax.numpy.where(indices[:, None] < 0, 0, table[...][indices])
+    return jax.numpy.pad(rows, ((0, 0), (0, width - rows.shape[1])))
+
+
+def _start_copy(source, first, buffer, *_):
+    room = (0, buffer.shape[0]), (0, buffer.shape[1] - source.shape[1])
+    padded = jax.numpy.pad(source[...], room)
+    buffer[...] = jax.lax.dynamic_slice_in_dim(padded, first, buffer.shape[0])
+
+
+def _store_rows(x, matrix, first_row):
+    (length, dim), x = matrix.shape, x.astype(matrix.dtype)
+    for rows in {min(64, length), length % 64} - {0}:
+
+        @pl.when(jax.numpy.minimum(length - first_row, 64) == rows)
+        def _(rows=rows):
+            matrix[pl.ds(first_row, rows)] = x[:rows, :dim]
+
+
+def _swapping():
+    """The two blocks of a cluster are threads of the interpreter."""
+    posted = {key: queue.Queue() for key in itertools.product(range(2), range(4))}
+
+    def exchange(part, half, mailbox):
+        posted[1 - int(half), int(mailbox)].put(np.array(part))
+        return posted[int(half), int(mailbox)].get(timeout=300)
+
+    def swap(_, part, consumer, turn):
+        place = jax.lax.axis_index("half"), 2 * consumer + (turn & 1)
+        other = jax.pure_callback(exchange, jax.typeof(part), part, *place)
+        return lambda: part + other
+
+    return mock.patch.object(halves.Halves, "swap", swap)
 
 
 def _column_of_thread(width):
@@ -177,7 +213,7 @@ def _with_effects(*operands, of):
 @contextlib.contextmanager
 def interpreted():
     gpu_callbacks.reset_gpu_interpret_mode_state()  # An earlier failure would linger.
-    with (
+    patches = (
         mock.patch.object(plgpu, "copy_smem_to_gmem", _copy_or_add),
         mock.patch.object(plgpu, "atomic_add", _add),
         mock.patch.object(fusing, "why_not_fusible", _not_interpreted(fusing.why_not_fusible)),
@@ -192,12 +228,18 @@ def interpreted():
         mock.patch.multiple(dq_zeroing, **_COUNTERS),
         mock.patch.object(derivatives._linear, "abstract_eval", _with_effects),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
+        mock.patch.multiple(tokens, start_copy=_start_copy, show_to_mma=lambda: None),
+        mock.patch.object(global_rows, "store", _store_rows),
+        _swapping(),
         # It cannot reshape a reference.
         mock.patch.object(layout, "bundled", lambda tables: (tables, lambda same: same)),
         mock.patch.object(combine, "multiprocessors", lambda: 4),
         # A single block takes several items even at small sizes, and needs no atomic counter.
         mock.patch.object(tile_scheduler, "multiprocessors", lambda: 1),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-    ):
+    )
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
         yield
         jax.effects_barrier()

@@ -149,9 +149,11 @@ def low_bytes(x: Int32[Array, "rows columns"]) -> Int8[Array, "rows columns"]:
     return inline(pack, (MATRIX,), array_type(x.shape, jnp.int8, MATRIX))(x)
 
 
-def gather_rows(table: Ref, indices: Int32[Array, "rows"]) -> Float[Array, "rows columns"]:
-    """Rows of a 16-bit matrix in global memory, and zeros for a negative index."""
-    shape = ROWS, table.shape[1]
+def gather_rows(
+    table: Ref, indices: Int32[Array, "rows"], width: int
+) -> Float[Array, "rows width"]:
+    """Rows of a 16-bit matrix in global memory, with zeros past its edge or for a negative index."""
+    shape, columns = (ROWS, width), table.shape[1]
 
     def gather(_: Any, table: Any, indices: Any) -> Any:
         i32, start = indices.mlir_dtype, mgpu_utils.memref_ptr(table)
@@ -159,7 +161,7 @@ def gather_rows(table: Ref, indices: Int32[Array, "rows"]) -> Float[Array, "rows
         zero = mgpu.c(0, table.type.element_type)
         result = mgpu.FragmentedArray.splat(zero, shape, MATRIX.to_mgpu())
         strips: Any = result.registers.reshape(-1, 2)
-        for strip, row in np.ndindex(strips.shape):
+        for strip, row in np.ndindex(columns // LANES, 2):
             ptx = (
                 "{ .reg .pred p; .reg .b64 place; setp.ge.s32 p, $2, 0; mov.b32 $0, 0; "
                 f"mad.wide.s32 place, $2, {2 * strides(table)[0]}, $1; "

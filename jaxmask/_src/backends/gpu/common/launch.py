@@ -23,11 +23,12 @@ def launch(
     warpgroups: int = 1,
     *,
     exact_math: bool = False,
+    in_pairs: bool = False,
 ) -> _Refs:
     """Calls `body` with a reference in place of each leaf of `refs`. Gives them with the outputs.
 
     An array is an input, a `ShapeDtypeStruct` an output, and shared memory or a barrier is scratch.
-    A `jax.Ref` stays as it is.
+    A `jax.Ref` stays as it is. `in_pairs`, each block is a cluster of two, along the axis "half".
     """
     leaves, structure = jax.tree.flatten(refs)
 
@@ -46,6 +47,8 @@ def launch(
         scratch_types=[leaves[n] for n in scratch],
         grid=(blocks,),
         grid_names=("block",),
+        cluster=(2,) * in_pairs,
+        cluster_names=("half",) * in_pairs,
         num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=name,

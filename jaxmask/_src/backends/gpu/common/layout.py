@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int32, Shaped
 from jaxmask._src.backends.correction import Correction
 from jaxmask._src.backends.gpu.common import thread_order
 from jaxmask._src.backends.gpu.common.fragments import Ref
+from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.backends.protocol import Attended, Normaliser
 from jaxmask._src.core.arrays import pad_axis, pad_pairs, round_up
 from jaxmask._src.planning.block_list import TileShape
@@ -28,21 +29,18 @@ class BackwardInputs(NamedTuple):
     d_out: Ref
     stats: Ref = None  # `(batch, heads, stats, T)`, or their `StatSources`.
 
-    @classmethod
-    def of(cls, q: Array, k: Array, v: Array, d_out: Array) -> "BackwardInputs":
-        return cls(*(tileable(x, LONGEST_TILE) for x in (q, k, v, d_out)))
+
+def width(dim: int, multiple: int = 32) -> int:
+    """The dims that a block of Hopper's kernels has of a head, in shared memory and in registers."""
+    import os
+
+    multiple = int(os.environ.get("X_MULT", multiple))
+    return round_up(dim, 64) // 2 if is_halved(dim) else max(64, round_up(dim, multiple))
 
 
-def padded_dim(x: Float[Array, "batch tokens heads dim"]) -> int:
-    return max(64, round_up(x.shape[3], 32))
-
-
-def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int = 0) -> Array:
-    """Pads the head dim to `dim` or its `padded_dim`, and the tokens only as far as copies need.
-
-    They move groups of 8 tokens. Past an array's end they must read zeros and write nothing.
-    """
-    return pad_axis(pad_axis(x, 3, dim or padded_dim(x)), 1, max(tile, round_up(x.shape[1], 8)))
+def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:
+    """Pads the head dim to `dim`, and the tokens only as far as TMA needs."""
+    return pad_axis(pad_axis(x, 3, dim), 1, max(tile, round_up(x.shape[1], 8)))
 
 
 def in_whole_tiles(x: Shaped[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:

@@ -37,7 +37,6 @@ class StatSources(NamedTuple):
     def of(cls, saved: BackwardArgs) -> "StatSources":
         assert saved.correction is not None
         out = saved.out, saved.correction.remainder
-        out = jax.tree.map(lambda x: layout.tileable(x, layout.LONGEST_TILE), out)
         return cls(out, *jax.tree.map(layout.by_head, (saved.normaliser, saved.d_lse)))
 
     @property

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmask._src.backends.protocol import Request
 
-WIDEST_HEAD = 256
+WIDEST_HEAD = 256  # For one block. On Hopper, two can share a head.
 MOST_DECODED_QUERIES = 32  # Up to this many queries, the forward pass is the decode kernel's.
 MOST_PADDED_KEYS = 512  # Up to this many, Hopper leaves what it would pad to the portable kernels.
 _OLDEST_JAX = (0, 11, 2)
@@ -18,16 +18,21 @@ def is_only_lowered(request: Request) -> bool:
     return request.is_named and request.device.platform == "cpu"
 
 
+def is_halved(dim: int) -> bool:
+    return dim > WIDEST_HEAD
+
+
 def needs_small_tiles(block_side: int) -> bool:
     """Whether tiles of 64 fit `blocks` with such a side much better than those of 128."""
     return block_side < 128 or block_side % 128 == 64
 
 
-def why_not(request: Request) -> str | None:
+def why_not(request: Request, widest: int = WIDEST_HEAD) -> str | None:
     if request.is_symbolic:
         return "the kernels need sizes that are numbers, got symbolic ones"
-    if (dim := max(request.dim, request.value_dim)) > WIDEST_HEAD:
-        return f"the kernels need head dims of at most {WIDEST_HEAD}, got {dim}"
+    if (dim := max(request.dim, request.value_dim)) > widest:
+        on_hopper = f"or {2 * WIDEST_HEAD} in 16 bits on Hopper, without pages"
+        return f"the kernels need head dims of at most {WIDEST_HEAD}, {on_hopper}, got {dim}"
     if jax.__version_info__ < _OLDEST_JAX:
         needed = ".".join(map(str, _OLDEST_JAX))
         python = "" if sys.version_info >= (3, 12) else "move to Python 3.12 or later, and "

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import fragments, thread_order
@@ -35,6 +36,7 @@ class OperandGradients(NamedTuple):
     wanted: dict[int, Any]  # Tables, and arrays in the operands' own shapes.
     buffers: dict[int, Ref]
     shape: TileShape
+    is_halved: bool = False  # Whether two blocks compute each gradient.
 
     @classmethod
     def of(
@@ -59,6 +61,10 @@ class OperandGradients(NamedTuple):
         return cls(wanted, {place: buffer(like) for place, like in wanted.items()}, shape)
 
     def add(self, place: int, gradient: Array, of: "TileGradient") -> None:
+        is_first = not self.is_halved or lax.axis_index("half") == 0
+        pl.when(is_first)(lambda: self._add(place, gradient, of))
+
+    def _add(self, place: int, gradient: Array, of: "TileGradient") -> None:
         like, buffer, tile = self.wanted[place], self.buffers[place], of.tile
         if isinstance(like, Table):
             known = of.scorer.known(tile, place) if isinstance(like, Lookup) else ()

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.core.device import multiprocessors
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask.tiling import Traversal
@@ -40,6 +41,7 @@ class TileScheduler(NamedTuple):
     tiles: int
     last_tile_first: bool  # The end that has the most work under a causal mask should start.
     most_together: int
+    is_halved: bool
 
     @classmethod
     def of(cls, q: Array, k: Array, block_list: BlockList, together: int = 1) -> "TileScheduler":
@@ -47,9 +49,8 @@ class TileScheduler(NamedTuple):
         heads = k.shape[2] if block_list.shape.by_key else q.shape[2] // together
         # Chosen blocks lie anywhere, so all of a head's tokens compete for L2.
         most = _KV_HEADS_TOGETHER if block_list.first_runs is None else 1
-        return cls(
-            len(q), heads, k.shape[2], block_list.row_tiles, not block_list.shape.by_key, most
-        )
+        sizes = len(q), heads, k.shape[2], block_list.row_tiles
+        return cls(*sizes, not block_list.shape.by_key, most, is_halved(q.shape[3]))
 
     @property
     def size(self) -> int:
@@ -57,7 +58,8 @@ class TileScheduler(NamedTuple):
 
     @property
     def persistent_blocks(self) -> int:
-        return min(self.size, multiprocessors())
+        """Two blocks that share a head would not take the same next item, so they take none."""
+        return self.size if self.is_halved else min(self.size, multiprocessors())
 
     def item(self, index: Array) -> Item:
         kv_together = max(n for n in range(1, self.most_together + 1) if self.kv_heads % n == 0)

@@ -164,7 +164,8 @@ class TangentRefs(NamedTuple):
         product = d_product = matrix_of(0, LANES)
         for dims in (pl.ds(n, width) for n in range(0, dim, width)):
             found = [
-                intrinsics.gather_rows(x.at[sequence, :, kv_head, dims], anchors) for x in keys
+                intrinsics.gather_rows(x.at[sequence, :, kv_head, dims], anchors, width)
+                for x in keys
             ]
             own = [_load(x.at[:, dims]) for x in queries]
             q, dq, k, dk = (x.astype(jnp.float32) for x in (*own, *found))

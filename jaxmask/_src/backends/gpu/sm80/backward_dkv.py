@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import global_rows, threads
+from jaxmask._src.backends.gpu.common import global_rows, mailboxes, threads
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
@@ -85,7 +85,7 @@ def backward_dkv(
         jobs=splits and splits.jobs,
         scoring=laid_out(scoring, block_list.shape),
         d_scores=buffer(tiling.rows, tiling.columns, dtype=k.dtype),
-        mailboxes=stores.mailboxes(tiling.bands, tiling.columns) if tiling.has_roles else None,
+        mailboxes=mailboxes.of(tiling.bands, tiling.columns) if tiling.has_roles else None,
         gradients=[jax.ShapeDtypeStruct((parts, *x.shape), dtype) for x in (k, v)],
         dq=dq,
     )
@@ -185,7 +185,7 @@ class _Kernel(NamedTuple):
             if n:
                 threads.meet()  # The last slope has been collected.
             for band, mailbox in zip(bands, self._mailboxes(), strict=True):
-                stores.post(band, mailbox)
+                mailboxes.post(band, mailbox)
             threads.meet()
         return {_DV: mma.accumulate(totals[_DV], [x.astype(q.dtype) for x in weights], d_out)}
 
@@ -197,7 +197,7 @@ class _Kernel(NamedTuple):
             if n:
                 threads.meet()
             threads.meet()  # The slope has been posted.
-            slopes.append([stores.collect(x) for x in self._mailboxes()])
+            slopes.append([mailboxes.collect(x) for x in self._mailboxes()])
         d_scores = self._d_scores(gradients, list(zip(*slopes, strict=True)), centred)
         if self.refs.dq is not None:
             self._swap(d_scores)

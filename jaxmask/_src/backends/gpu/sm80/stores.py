@@ -2,19 +2,14 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common import threads
-from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     REF,
-    array_type,
-    filled,
     inline,
     run,
     thread_in_block,
@@ -34,36 +29,6 @@ def to_shared(x: Float[Array, "rows columns"], tile: Ref) -> None:
                 run(f"st.shared.b32 [$0 + {offset + term * CHUNK}], $1;", own, word)
 
     inline(store, (MATRIX, REF))(x.astype(tile.dtype), tile)
-
-
-def mailboxes(count: int, columns: int) -> Any:
-    """Each holds a band of float32, in the order of the threads' registers."""
-    return plgpu.SMEM((count, columns // LANES, ROWS * LANES), jnp.float32)
-
-
-def post(x: Float[Array, "rows columns"], mailbox: Ref) -> None:
-    """For `collect`, in the same thread of another warpgroup."""
-
-    def store(_: Any, x: Any, mailbox: Memory) -> None:
-        own = address(mailbox, 0, (thread_in_block() & 127) * CHUNK)
-        for n, pairs in enumerate(x.registers.reshape(-1, 2)):
-            ptx = f"st.shared.v4.f32 [$0 + {n * pitch(mailbox)}], {{$1, $2, $3, $4}};"
-            run(ptx, own, *threads.elements(pairs[0]), *threads.elements(pairs[1]))
-
-    inline(store, (MATRIX, REF))(x, mailbox)
-
-
-def collect(mailbox: Ref) -> Float[Array, "rows columns"]:
-    shape = ROWS, mailbox.shape[0] * LANES
-
-    def load(_: Any, mailbox: Memory) -> Any:
-        own, f32 = address(mailbox, 0, (thread_in_block() & 127) * CHUNK), ir.F32Type.get()
-        ptx = "ld.shared.v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
-        offsets = (n * pitch(mailbox) for n in range(shape[1] // LANES))
-        strips = [run(ptx.format(n), own, result_types=[f32] * 4) for n in offsets]
-        return filled(f32, shape, MATRIX, [x[n : n + 2] for x in strips for n in (0, 2)])
-
-    return inline(load, (REF,), array_type(shape, jnp.float32, MATRIX))(mailbox)
 
 
 def add_column_sums(x: Float[Array, "rows columns"], totals: Ref) -> None:

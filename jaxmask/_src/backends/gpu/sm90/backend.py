@@ -1,7 +1,5 @@
 """What the Hopper kernels serve. It imports Mosaic GPU, which older jax lacks, only to run them."""
 
-import functools
-
 import jax.numpy as jnp
 
 from jaxmask._src.backends.gpu.common import support
@@ -21,7 +19,7 @@ class Hopper(Backend):
             return f"the kernels need a Hopper GPU (H100, H200), got {request.device.device_kind}"
         if request.dtype not in (jnp.bfloat16, jnp.float16):
             return f"the kernels need bfloat16 or float16, got {request.dtype}"
-        return support.why_not(request) or tiles.why_slower(request)
+        return support.why_not(request, 2 * support.WIDEST_HEAD) or tiles.why_slower(request)
 
     def forward_tile(self, platform: str, inputs: Inputs) -> TileShape:
         query, _, value, visibility, scoring = inputs
@@ -40,10 +38,6 @@ class Hopper(Backend):
         return shapes if platform == "gpu" and is_hopper(default_device()) else set()
 
     def passes(self, platform: str, reproducible: bool) -> Passes:
-        from jaxmask._src.backends.gpu.common.scorer import unit_of_maxes
-        from jaxmask._src.backends.gpu.common.table_passes import with_tables
-        from jaxmask._src.backends.gpu.sm90 import backward, forward, scores, tangent
+        from jaxmask._src.backends.gpu.sm90.passes import passes
 
-        gradients = functools.partial(backward.backward, reproducible=reproducible)
-        passes = Passes(forward.forward, gradients, tangent.tangent, scores.score, unit_of_maxes)
-        return with_tables(passes)
+        return passes(reproducible)

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxmask._src.backends.gpu.common.anchors import Anchors
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs, padded_dim
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, width
 from jaxmask._src.backends.gpu.common.query_stats import StatSources
+from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, by_query_and_by_key
 from jaxmask._src.backends.gpu.sm90 import tiles
 from jaxmask._src.backends.gpu.sm90.backward_dkv import backward_dkv
@@ -21,30 +22,37 @@ from jaxmask._src.backends.protocol import BackwardArgs, Gradients, Inputs
 def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradients:
     query, key, value, visibility, scoring = call
     (batch, q_len, heads, _), (_, kv_len, kv_heads, _) = query.shape, key.shape
-    sizes, dim = (batch, heads, q_len, kv_len), max(padded_dim(key), padded_dim(value))
+    sizes, dim = (batch, heads, q_len, kv_len), max(width(key.shape[3]), width(value.shape[3]))
+    halved = is_halved(key.shape[3])
     by_query, by_key = by_query_and_by_key(saved.wanted)
     strategy = Strategy.of(call, dim, by_query=reproducible or bool(by_query))
 
-    inputs, stats = BackwardInputs.of(query, key, value, saved.d_out), StatSources.of(saved)
+    inputs, stats = BackwardInputs(query, key, value, saved.d_out), StatSources.of(saved)
     if strategy is not Strategy.BANDED:
         stats = backward_preprocess(stats, inputs.d_out, scoring)
     # For the kernels that do not clear padding themselves.
     zeroed = without_padding_tokens(query, key, value, visibility)
-    cleared = BackwardInputs.of(*zeroed, without_padding(saved.d_out, visibility.by_query))
+    cleared = BackwardInputs(*zeroed, without_padding(saved.d_out, visibility.by_query))
 
     dq, d_operands, dq_dtype = None, {}, saved.dq_dtype(query)
     if strategy is not Strategy.SINGLE_PASS:
         kind = tiles.Kind.of(visibility, heads // kv_heads, scoring.is_plain)
-        shape, together = tiles.backward_dq_tile(kind)
-        operands = OperandGradients.of(by_query, sizes, shape, reproducible)
+        shape, together = tiles.backward_dq_tile(kind, halved)
+        operands = OperandGradients.of(by_query, sizes, shape, reproducible)._replace(
+            is_halved=halved
+        )
         block_list, anchors = visibility.block_list(shape), Anchors.of(saved, cleared.k)
         own = cleared._replace(stats=stats)
         dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands, dq_dtype)
         d_operands = operands.collect()
 
     has_bias = scoring.score_mod is not None and scoring.score_mod.has_bias
-    shape = tiles.BANDED_TILE if strategy is Strategy.BANDED else tiles.backward_tile(dim, has_bias)
-    operands = OperandGradients.of(by_key, sizes, shape, reproducible)
+    shape = (
+        tiles.BANDED_TILE
+        if strategy is Strategy.BANDED
+        else tiles.backward_tile(dim, has_bias, halved)
+    )
+    operands = OperandGradients.of(by_key, sizes, shape, reproducible)._replace(is_halved=halved)
     inputs = (cleared if strategy is Strategy.WIDE else inputs)._replace(stats=stats)
     if strategy is Strategy.WIDE:
         dk, dv = backward_dkv_wide(inputs, visibility.block_list(shape), scoring, operands)
@@ -57,5 +65,4 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
     d_operands |= operands.collect()
     assert dq is not None
 
-    dq, dk, dv = (d[*map(slice, x.shape)] for d, x in ((dq, query), (dk, key), (dv, value)))
     return dq, dk, dv, tuple(map(d_operands.get, range(len(saved.wanted))))

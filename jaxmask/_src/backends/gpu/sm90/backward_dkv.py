@@ -28,6 +28,7 @@ from jaxmask._src.backends.gpu.sm90.dq_mma import DqMma, DqRefs
 from jaxmask._src.backends.gpu.sm90.pipeline import finish_sending
 from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream, Visit
 from jaxmask._src.backends.gpu.sm90.tiles import Strategy
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, clearing, meet, specialise
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
 from jaxmask._src.planning.block_list import BlockList, TileShape, column_tile
@@ -126,7 +127,7 @@ class _Kernel(NamedTuple):
 
         if dq is not None:
             refs.pipelines.queries.contribute(0)
-        totals = (accumulator(x.shape[3]) for x in (refs.dk, refs.dv))
+        totals = (accumulator(x.shape[-1]) for x in refs.pipelines.own.buffers)
         last, dk, dv = pl.run_scoped(accumulate, *totals)
         refs.pipelines.queries.wait(steps)
         if dq is not None:
@@ -239,12 +240,15 @@ class _Kernel(NamedTuple):
             tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
             buffers, outs = refs.pipelines.own.contents(0), (refs.dk, refs.dv)
             for total, buffer, out in zip((dk, dv), buffers, outs, strict=True):
-                buffer[mine] = total.astype(out.dtype)
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(buffer.at[mine], out.at[tokens])
+                if (destination := Tokens(out, *tokens)).is_ragged(total.shape[1]):
+                    destination.store(total)
+                else:
+                    buffer[mine] = total.astype(out.dtype)
+                    plgpu.commit_smem()
+                    plgpu.copy_smem_to_gmem(buffer.at[mine], out.at[tokens])
 
         def add(destinations: tuple[Ref, ...]) -> None:
             for total, destination in zip((dk, dv), destinations, strict=True):
-                plgpu.atomic_add(destination.at[mine], total)
+                plgpu.atomic_add(destination.at[mine], total[:, : destination.shape[1]])
 
         store() if split is None else lax.cond(split.out_of == 1, store, lambda: add(split.totals))

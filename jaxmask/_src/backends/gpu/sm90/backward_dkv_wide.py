@@ -22,8 +22,10 @@ from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
-from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, Pipeline, finish_sending, send
+from jaxmask._src.backends.gpu.sm90.halves import Halves, joined
+from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, Pipeline, finish_sending, send_tokens
 from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, specialise
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator, mma
 from jaxmask._src.planning.block_list import BlockList
@@ -39,6 +41,7 @@ class _Refs(NamedTuple):
     pipelines: QueryPipelines
     weights: Pipeline
     d_weights: Pipeline
+    halves: Halves | None
 
 
 def backward_dkv_wide(
@@ -53,8 +56,9 @@ def backward_dkv_wide(
         dk=output_like(k),
         dv=output_like(v),
         pipelines=QueryPipelines.of(inputs, shape, stages=2),
-        weights=Pipeline.of(matrices(tile, v.dtype, like=v.shape[3]), readers=1),
+        weights=Pipeline.of(matrices(tile, v.dtype), readers=1),
         d_weights=Pipeline.of(matrices(tile, jnp.float32), readers=1),
+        halves=Halves.of(k),
     )
 
     def body(refs: _Refs) -> None:
@@ -64,7 +68,13 @@ def backward_dkv_wide(
 
     exact = needs_exact_math(scoring, k.dtype)
     done = launch(
-        body, refs, "jaxmask_backward_dkv_wide", order.size, CONSUMERS + 1, exact_math=exact
+        body,
+        refs,
+        "jaxmask_backward_dkv_wide",
+        order.size,
+        CONSUMERS + 1,
+        exact_math=exact,
+        in_pairs=order.is_halved,
     )
     return done.dk, done.dv
 
@@ -92,12 +102,12 @@ class _Kernel(NamedTuple):
         @pl.when(consumer == 0)
         def _() -> None:
             dk = total(functools.partial(self._add_dk, scorer), k.shape[1], refs.d_weights)
-            send(Parcel(dk * scorer.scale, k, refs.dk.at[stream.own_tokens]))
+            send_tokens(Parcel(dk * scorer.scale, k, Tokens(refs.dk, *stream.own_tokens)))
 
         @pl.when(consumer == 1)
         def _() -> None:
             dv = total(self._add_dv, v.shape[1], refs.weights)
-            send(Parcel(dv, v, refs.dv.at[stream.own_tokens]))
+            send_tokens(Parcel(dv, v, Tokens(refs.dv, *stream.own_tokens)))
 
         finish_sending()
 
@@ -111,7 +121,8 @@ class _Kernel(NamedTuple):
         level, minus_delta = gradient.stat(LEVEL), gradient.stat(MINUS_DELTA)
         is_shifted = gradient.is_shifted()
 
-        weights, slopes = gradient.weigh(mma(k, transposed(q)), mask, level, is_shifted)
+        products = joined(refs.halves, mma(k, transposed(q)), 0, step)
+        weights, slopes = gradient.weigh(products, mask, level, is_shifted)
         refs.weights.store(step, weights)
         received = plgpu.load(*refs.d_weights.wait(step), layout=MATRIX)
         d_scores = gradient.of_products(slopes, received + minus_delta, lambda: minus_delta)
@@ -123,8 +134,8 @@ class _Kernel(NamedTuple):
     def _add_dv(self, dv: Ref, step: Array) -> None:
         refs = self.refs
         (_, d_out, _), (_, v) = refs.pipelines.queries.wait(step), self.stream.own(step)
-        refs.d_weights.store(step, mma(v, transposed(d_out)))
-        plgpu.wgmma(dv, refs.weights.wait(step)[0], d_out)
+        refs.d_weights.store(step, joined(refs.halves, mma(v, transposed(d_out)), 1, step))
+        plgpu.wgmma(dv, plgpu.load(*refs.weights.wait(step), layout=MATRIX), d_out)
         plgpu.wgmma_wait(0)
         refs.weights.release(step)
         refs.pipelines.queries.release(step)

@@ -20,9 +20,11 @@ from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask, load_span
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
+from jaxmask._src.backends.gpu.sm90.halves import Halves, joined, own_dims
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.persistent import ItemQueue, PersistentScheduler, Share
-from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send, staging_for
+from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send_tokens, staging_for
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
 from jaxmask._src.planning.block_list import BlockList, column_tile
 from jaxmask._src.scores.scoring import Scoring
@@ -41,6 +43,7 @@ class _Refs(NamedTuple):
     staging: Ref | None
     made_stats: Ref  # This and each consumer's part of it are None, unless the kernel makes them.
     own_stats: Ref
+    halves: Halves | None
 
 
 def backward_dq(
@@ -57,7 +60,8 @@ def backward_dq(
     Those made here serve tiles of 64 queries. `together` heads go through a tile side by side.
     """
     (q, k, v, d_out, stats), (rows, columns) = inputs, block_list.shape[:2]
-    consumers, dims = rows // ROWS * together, k.shape[3] + v.shape[3]
+    dim, value_dim = widths = layout.width(k.shape[3]), layout.width(v.shape[3])
+    consumers, dims, halves = rows // ROWS * together, dim + value_dim, Halves.of(q)
     order = TileScheduler.of(q, k, block_list, together)
     makes_stats = isinstance(stats, StatSources)
 
@@ -65,22 +69,23 @@ def backward_dq(
         return x.q, x.d_out, *(x.stats.out if makes_stats else ())
 
     # Wide heads leave no room for a staging buffer, and the widest none for a second of values.
-    room = (96 if makes_stats or dims > 384 else 128) << 10
-    is_rounded = dq_dtype == q.dtype
-    tokens = q.shape[1] if is_rounded else block_list.row_tiles * rows
+    room = (64 if halves else 96 if makes_stats or dims > 384 else 128) << 10
+    is_staged = dims <= 256 and dq_dtype == q.dtype
+    stream = KeyStream.of(k, v, columns, widths, consumers, room=room, like=columns)
     refs = _Refs(
         q=q,
-        queue=ItemQueue.of(own(inputs), dims, consumers),
-        stream=KeyStream.of(k, v, columns, consumers, room=room),
+        queue=ItemQueue.of(own(inputs), stream, consumers),
+        stream=stream,
         d_out=d_out,
         stats=stats,
         anchors=anchors,
         block_list=block_list,
         scoring=layout.laid_out(scoring, block_list.shape),
-        dq=jax.ShapeDtypeStruct((len(q), tokens, *q.shape[2:]), dq_dtype),
-        staging=staging_for(q, consumers, most=64) if dims <= 256 and is_rounded else None,
+        dq=jax.ShapeDtypeStruct(q.shape, dq_dtype),
+        staging=staging_for(q, dim, consumers, most=64 * is_staged),
         made_stats=stats.output if makes_stats else None,
         own_stats=plgpu.SMEM((consumers, len(STATS), ROWS), jnp.float32) if makes_stats else None,
+        halves=halves,
     )
 
     def body(refs: _Refs) -> None:
@@ -89,9 +94,9 @@ def backward_dq(
         scheduler = PersistentScheduler(order, queue, own(refs), stream, refs.block_list, by_head)
         scheduler.run(_Kernel(refs, scheduler, operands).compute)
 
-    exact = needs_exact_math(scoring, q.dtype)
+    sizes, exact = (order.persistent_blocks, consumers + 1), needs_exact_math(scoring, q.dtype)
     done = launch(
-        body, refs, "jaxmask_backward_dq", order.persistent_blocks, consumers + 1, exact_math=exact
+        body, refs, "jaxmask_backward_dq", *sizes, exact_math=exact, in_pairs=bool(halves)
     )
     return done.dq, done.made_stats if makes_stats else stats
 
@@ -105,11 +110,14 @@ class _Kernel(NamedTuple):
         refs, own, anchors = self.refs, self.refs.queue.own, self.refs.anchors
         keys, values, width = refs.stream.keys, refs.stream.values, refs.block_list.shape.columns
         scorer, place = Scorer(refs.scoring, share.sequence), (share.where, share.first_row)
-        span = load_span(refs.block_list.clauses[0], *place)
+        span, dims = (
+            load_span(refs.block_list.clauses[0], *place),
+            (own_dims(refs.q, own.width), own.width),
+        )
         # The anchors are loaded early, to hide the waits, unless dQ leaves no registers for them.
-        found = anchors.find(*place) if refs.dq.shape[3] <= 128 else None
+        found = anchors.find(*place) if own.width <= 128 else None
         stats = self._stats_of(consumer, share, scorer, is_loaded=steps.end > steps.first)
-        correct = None if found is None else anchors.load(*place, found)
+        correct = None if found is None else anchors.load(*place, found, *dims)
         first = TileGradient(scorer, self.operands, 0, Tile(*place, jnp.int32(0), width), stats)
         level, minus_delta = first.stat(LEVEL), first.stat(MINUS_DELTA)
         is_shifted = first.is_shifted()
@@ -121,9 +129,16 @@ class _Kernel(NamedTuple):
             entry = refs.stream.entry(step)
             tile = Tile(*place, column_tile(entry) * width, width)
             mask, gradient = TileMask(refs.block_list, tile, entry, span), first.at(tile)
-            finished = plgpu.wgmma_accumulator_load(products, wait_n=1)
+            finished = joined(
+                refs.halves, plgpu.wgmma_accumulator_load(products, wait_n=1), consumer
+            )
+            whole = (
+                refs.halves.swap(d_weights[...], consumer, 1)
+                if refs.halves
+                else lambda: d_weights[...]
+            )
             _, slopes = gradient.weigh(finished, mask, level, is_shifted)
-            centred = d_weights[...] + minus_delta
+            centred = whole() + minus_delta
             values.release(step)
             if refs.staging is not None:
                 own.release(share.slot, when=step == steps.end - 1)
@@ -143,20 +158,18 @@ class _Kernel(NamedTuple):
 
             return lax.fori_loop(*steps, add, fragments.matrix_of(0, LANES)), dq[...]
 
-        row_sums, dq = pl.run_scoped(accumulate, accumulator(refs.dq.shape[3]))
-        correct = correct or anchors.load(*place, anchors.find(*place))
+        row_sums, dq = pl.run_scoped(accumulate, accumulator(own.width))
+        correct = correct or anchors.load(*place, anchors.find(*place), *dims)
         dq = correct(dq, row_sums.sum(axis=1)) * scorer.scale
-        if refs.dq.dtype != refs.q.dtype:  # Shared memory has no room to stage float32.
-            own.release(share.slot)
-            refs.dq[share.tokens] = dq
-            finish_sending()  # The next item overwrites the statistics.
-        elif refs.staging is None:  # The buffer of the queries carries dQ out.
-            send(Parcel(dq, own.buffers[0].at[share.slot, consumer], refs.dq.at[share.tokens]))
-            finish_sending()
-            own.release(share.slot)
-        else:
+        tokens = Tokens(refs.dq, *share.tokens)
+        if refs.staging is not None:
             own.release(share.slot, when=steps.end == steps.first)
-            send(Parcel(dq, refs.staging.at[consumer], refs.dq.at[share.tokens]))
+            send_tokens(Parcel(dq, refs.staging.at[consumer], tokens))
+        else:  # The buffer of the queries carries dQ out, unless that is in float32.
+            queries = own.buffers[0].at[share.slot, consumer]
+            send_tokens(Parcel(dq, queries if refs.dq.dtype == refs.q.dtype else None, tokens))
+            finish_sending()  # The next item overwrites the statistics too.
+            own.release(share.slot)
 
     def _stats_of(self, consumer: Array, share: Share, scorer: Scorer, is_loaded: Array) -> Ref:
         refs, own = self.refs, (*share.where, slice(None), share.rows)

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices
@@ -12,6 +11,9 @@ from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.layout import LONGEST_TILE
 from jaxmask._src.backends.gpu.common.query_stats import StatSources, delta
 from jaxmask._src.backends.gpu.common.scorer import Scorer
+from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
+from jaxmask._src.core.arrays import round_up
 from jaxmask._src.scores.scoring import Scoring
 
 
@@ -20,8 +22,7 @@ class _Refs(NamedTuple):
     d_out: Ref
     scoring: Scoring
     stats: Ref
-    buffers: list[Ref]  # For what `delta` takes.
-    arrived: Ref
+    pipeline: Pipeline  # One slot, for what `delta` takes.
 
 
 def backward_preprocess(
@@ -33,14 +34,14 @@ def backward_preprocess(
     def body(refs: _Refs) -> None:
         sequence, tile, head = place_in(grid)
         rows = pl.ds(tile * ROWS, ROWS)
-        for source, buffer in zip((refs.d_out, *refs.sources.out), refs.buffers, strict=True):
-            plgpu.copy_gmem_to_smem(source.at[sequence, rows, head], buffer, refs.arrived)
+        arrays = refs.d_out, *refs.sources.out
+        refs.pipeline.fill(0, *(Tokens(x, sequence, rows, head) for x in arrays))
         own, scorer = refs.stats.at[sequence, head, :, rows], Scorer(refs.scoring, sequence)
         finish = refs.sources.begin(own, scorer, (sequence, head), tile * ROWS, LONGEST_TILE)
-        plgpu.barrier_wait(refs.arrived)
-        finish(delta(*refs.buffers))
+        finish(delta(*refs.pipeline.wait(0)))
 
-    buffers = [matrices((ROWS, x.shape[3]), x.dtype) for x in (d_out, *sources.out)]
-    arrived = plgpu.Barrier(num_arrivals=len(buffers))
-    refs = _Refs(sources, d_out, scoring.without_pairs(), sources.output, buffers, arrived)
+    arrays, dim = (d_out, *sources.out), round_up(d_out.shape[3], 32)
+    buffers = (matrices((1, ROWS, dim), x.dtype) for x in arrays)
+    pipeline = Pipeline.of(*buffers, readers=1)
+    refs = _Refs(sources, d_out, scoring.without_pairs(), sources.output, pipeline)
     return launch(body, refs, "jaxmask_backward_preprocess", math.prod(grid)).stats

@@ -8,23 +8,23 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import layout
 from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_splits, own_steps
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, per_row_of, transposed
 from jaxmask._src.backends.gpu.common.head_packing import PackedCall
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.softmax import OnlineSoftmax, weight_of_max
+from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
+from jaxmask._src.backends.gpu.sm90.halves import Halves, joined, own_dims
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send
 from jaxmask._src.backends.gpu.sm90.tiles import decode_tile
@@ -45,20 +45,20 @@ class _Refs(NamedTuple):
     scoring: Scoring
     partials: Partials
     staging: Ref
+    halves: Halves | None
 
 
 def decode(inputs: Inputs) -> Attended:
-    query, key, value, _, scoring = inputs
-    (batch, q_len, heads, _), kv_heads, dtype = query.shape, key.shape[2], query.dtype
-    # Padding would copy the whole cache, so the head dims are only what the tensor cores need.
-    dim, value_dim = round_up(key.shape[3], 16), round_up(value.shape[3], 16)
+    query, k, v, _, scoring = inputs
+    (batch, q_len, heads, _), kv_heads, dtype = query.shape, k.shape[2], query.dtype
+    halves, blocks = Halves.of(query), 2 if is_halved(k.shape[3]) else 1  # For one head.
+    dim, value_dim = dims = round_up(k.shape[3] // blocks, 16), round_up(v.shape[3] // blocks, 16)
     shape = decode_tile(q_len, heads // kv_heads, dim, value_dim)
     call, width = PackedCall.of(inputs, shape), shape.columns
-    packing, q = call.packing, pad_axis(call.q, 3, dim)
-    k, v = layout.tileable(key, width, dim), layout.tileable(value, width, value_dim)
+    packing, q = call.packing, pad_axis(call.q, 3, blocks * dim)
 
     row_tiles = tile_count(q.shape[2], ROWS)
-    splits = most_splits(batch, kv_heads * row_tiles, tile_count(k.shape[1], width))
+    splits = most_splits(batch, blocks * kv_heads * row_tiles, tile_count(k.shape[1], width))
     grid = batch, splits, row_tiles, kv_heads  # Neighbouring blocks read neighbouring memory.
     staged_columns = math.gcd(value_dim, 128 if dim + value_dim <= 256 else 64)
     refs = _Refs(
@@ -66,10 +66,13 @@ def decode(inputs: Inputs) -> Attended:
         q=q,
         queries=matrices((ROWS, dim), dtype),
         queries_arrived=plgpu.Barrier(),
-        stream=KeyStream.of(k, v, width, readers=1, most_stages=16),
+        stream=KeyStream.of(k, v, width, dims, readers=1, most_stages=16),
         scoring=call.scoring,
-        partials=Partials.of((batch, kv_heads, splits * CONSUMERS), q.shape[2], value_dim, scoring),
+        partials=Partials.of(
+            (batch, kv_heads, splits * CONSUMERS), q.shape[2], blocks * value_dim, scoring
+        ),
         staging=matrices((CONSUMERS, ROWS, staged_columns), jnp.float32),
+        halves=halves,
     )
 
     def body(refs: _Refs) -> None:
@@ -82,10 +85,15 @@ def decode(inputs: Inputs) -> Attended:
 
     exact = needs_exact_math(scoring, q.dtype)
     partials = launch(
-        body, refs, "jaxmask_decode", math.prod(grid), CONSUMERS + 1, exact_math=exact
+        body,
+        refs,
+        "jaxmask_decode",
+        math.prod(grid),
+        CONSUMERS + 1,
+        exact_math=exact,
+        in_pairs=bool(halves),
     ).partials
-    results = combine(partials, scoring, packing, k.shape[1], dtype)
-    return jax.tree.map(lambda x: x[..., : value.shape[3]] if x.ndim == 4 else x, results)
+    return combine(partials, scoring, packing, k.shape[1], dtype)
 
 
 class _Kernel(NamedTuple):
@@ -101,7 +109,11 @@ class _Kernel(NamedTuple):
     def produce(self, first_step: Array) -> None:
         refs, item, rows = self.refs, self.item, self._stored_rows()
         queries = refs.queries.at[pl.ds(0, rows.size)]
-        plgpu.copy_gmem_to_smem(refs.q.at[*item.where, rows], queries, refs.queries_arrived)
+        plgpu.copy_gmem_to_smem(
+            refs.q.at[*item.where, rows, own_dims(refs.q, queries.shape[1])],
+            queries,
+            refs.queries_arrived,
+        )
         start = self.block_list.seek(item.where, item.tile, first_step)
         steps = Steps(jnp.int32(0), self.steps)
         refs.stream.produce(self.block_list, item, refs.q.shape[1], start, steps)
@@ -122,8 +134,10 @@ class _Kernel(NamedTuple):
             return lax.fori_loop(0, turns, turn, start), out[...]
 
         plgpu.barrier_wait(refs.queries_arrived)
-        softmax, out = pl.run_scoped(accumulate, accumulator(stream.v.shape[3]))
-        destination = refs.partials.outs.at[*self._part(consumer), self._stored_rows()]
+        softmax, out = pl.run_scoped(accumulate, accumulator(width := stream.values.width))
+        destination = refs.partials.outs.at[
+            *self._part(consumer), self._stored_rows(), own_dims(stream.v, width)
+        ]
         finished = softmax.finish(out, scorer)
         send(Parcel(finished.out, refs.staging.at[consumer], destination))
         refs.partials.store_per_row(self._part(consumer), self.first_row, finished)
@@ -140,6 +154,7 @@ class _Kernel(NamedTuple):
         products = mma(self.refs.queries, transposed(*stream.keys.wait(step)))
         entry = stream.entry(step)
         stream.keys.release(step)
+        products = joined(self.refs.halves, products, step & 1)
         first_key = column_tile(entry) * width
         tile = Tile(where, self.first_row, first_key, width, rows_per_query=self.group)
         scores = TileMask(self.block_list, tile, entry).apply(scorer.scores(products, tile))

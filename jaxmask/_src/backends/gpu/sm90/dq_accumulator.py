@@ -17,9 +17,11 @@ from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.anchors import Anchors
-from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, matrix_of, per_row_of
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of, per_row_of
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
-from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send
+from jaxmask._src.backends.gpu.common.layout import width
+from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send_tokens, staging_for
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.protocol import Query
 from jaxmask._src.core.arrays import shared_index, tile_count
 
@@ -65,13 +67,14 @@ def backward_postprocess(
         # The loads that need no other come first, so that they wait together.
         found = refs.anchors.find(where, tile * ROWS)
         is_used = sums.states[*where, lax.div(tile, jnp.int32(sums.tiles_per_step))] != 0
-        correct = refs.anchors.load(where, tile * ROWS, found)
+        correct = refs.anchors.load(where, tile * ROWS, found, slice(None), dim)
         load = functools.partial(intrinsics.load_strips, sums.tiles.at[*where, tile])
         total = correct(*lax.cond(is_used, load, lambda: (matrix_of(0, dim), per_row_of(0))))
         scaled = total * refs.scale[shared_index(refs.scale, (sequence,))]
-        send(Parcel(scaled, refs.staging, refs.dq.at[sequence, rows, head]))
+        staging = None if refs.staging is None else refs.staging.at[0]
+        send_tokens(Parcel(scaled, staging, Tokens(refs.dq, sequence, rows, head)))
         finish_sending()
 
     frozen = accumulated._replace(states=jax.freeze(accumulated.states))
-    refs = _Refs(frozen, anchors, scale, dq, matrices((ROWS, dim), dq.dtype))
+    refs = _Refs(frozen, anchors, scale, dq, staging_for(dq, width(dim), 1, most=dim))
     return launch(body, refs, "jaxmask_backward_postprocess", math.prod(grid)).dq

@@ -17,7 +17,7 @@ from jaxmask._src.backends.correction import has_known_sums
 from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, WARPS, Ref, load_per_row, matrices
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, width
 from jaxmask._src.backends.gpu.common.scorer import Scorer
 from jaxmask._src.backends.gpu.sm90 import wgmma
 from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
@@ -42,7 +42,7 @@ class DqRefs(NamedTuple):
 
     @classmethod
     def of(cls, inputs: BackwardInputs, shape: TileShape, scoring: Scoring) -> "DqRefs":
-        dim, dtype = inputs.k.shape[3], inputs.k.dtype
+        dim, dtype = width(inputs.k.shape[3]), inputs.k.dtype
         has_ones = dim % _COLUMNS == 0
         warp_sums = plgpu.SMEM((2, CONSUMERS, WARPS, shape.columns), jnp.float32)
         return cls(
@@ -93,17 +93,22 @@ class DqMma(NamedTuple):
         tiles = sums.tiles_per_step
         index = column_tile(entry) * tiles + consumer * (tiles - 1)
         tile = sums.tiles.at[self.stream.item.sequence, head, index]
-        staged, ahead = self.refs.staging.at[consumer], tile.shape[0] - 1 - _COLUMNS
+        staged, ahead = self.refs.staging.at[consumer], self.stream.pipelines.own.width - _COLUMNS
         add = functools.partial(plgpu.copy_smem_to_gmem, reduction_op="add")
         plgpu.commit_smem()
         # Of two that share a tile, the second sends all it has, and the first what lies ahead.
         if ahead:
             is_first = (entry >= 0) & (consumer == 0)
             add(staged.at[:ahead], tile.at[:ahead], is_first, commit_group=False)
-        add(staged, tile.at[ahead:], (entry >= 0) & (consumer + tiles > 1))
+        is_last, dim = (entry >= 0) & (consumer + tiles > 1), tile.shape[0] - 1
+        if dim - ahead < _COLUMNS:  # The head ends before the buffer does.
+            add(staged.at[: dim - ahead], tile.at[ahead:dim], is_last, commit_group=False)
+            add(staged.at[_COLUMNS:], tile.at[dim:], is_last)
+        else:
+            add(staged, tile.at[ahead:], is_last)
 
     def _part(self) -> tuple[Any, Any]:
         """The consumer's queries and columns of a step's dQ: the longer side is shared out."""
-        queries, dim = self.stream.block_list.shape.columns, self.stream.inputs.k.shape[3]
+        queries, dim = self.stream.block_list.shape.columns, self.stream.pipelines.own.width
         own_queries = pl.ds(self.consumer * (queries - ROWS), ROWS)
         return own_queries, pl.ds(self.consumer * (dim - _COLUMNS), _COLUMNS)

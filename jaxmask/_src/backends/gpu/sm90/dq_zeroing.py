@@ -24,7 +24,7 @@ from jaxmask._src.planning.block_list import column_tile
 
 _WARPS = 2  # A power of two, like the next, so that each keeps to its own slots.
 _STEPS_AHEAD = 8  # What is zeroed much earlier leaves L2 before it is used.
-_ZEROS = 32  # Any padded head has a whole number of so many columns.
+_ZEROS = 32  # The columns that one copy zeroes.
 _ZEROED = 1 << 30  # A step's state is how often it was asked for, plus this once it is zeroed.
 
 
@@ -61,7 +61,7 @@ class ZeroingWarps(NamedTuple):
         def _(warp: Array) -> None:
             @pl.when(warp == _WARPS)
             def _() -> None:
-                stream.produce(admit)
+                stream.produce(admit, copiers=32)
 
             @pl.when(warp < _WARPS)
             def _() -> None:
@@ -77,7 +77,7 @@ class ZeroingWarps(NamedTuple):
             for tile in range(sums.tiles_per_step):
                 own = sums.tiles.at[*where, column * sums.tiles_per_step + tile]
                 for first in range(0, dim, _ZEROS):
-                    size = _ZEROS + (first + _ZEROS == dim)
+                    size = _ZEROS if first + _ZEROS < dim else dim + 1 - first
                     plgpu.copy_smem_to_gmem(self.zeros.at[:size], own.at[pl.ds(first, size)])
             plgpu.wait_smem_to_gmem(0)
             warp_release_add(state, _ZEROED)

@@ -21,10 +21,12 @@ from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask, load_span
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.sm90.decode import decode
+from jaxmask._src.backends.gpu.sm90.halves import Halves, joined
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.persistent import ItemQueue, PersistentScheduler, Share
-from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, send, staging_for
+from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, send_tokens, staging_for
 from jaxmask._src.backends.gpu.sm90.tiles import Kind, forward_tile
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import clearing
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
 from jaxmask._src.backends.protocol import Attended, Inputs
@@ -42,35 +44,38 @@ class _Refs(NamedTuple):
     results: Ref  # As `Attended`, but with `(batch, heads, T)` for a number a query.
     staging: tuple[Ref, ...]  # For the output, and perhaps for its remainder.
     meeting: Ref
+    halves: Halves | None
 
 
 def forward(inputs: Inputs) -> Attended:
-    query, key, value, visibility, scoring = inputs
-    (batch, q_len, heads, _), kv_heads = query.shape, key.shape[2]
+    q, k, v, visibility, scoring = inputs
+    (batch, q_len, heads, _), kv_heads = q.shape, k.shape[2]
     if q_len <= MOST_DECODED_QUERIES:
         return decode(inputs)
-    dim, value_dim = layout.padded_dim(key), layout.padded_dim(value)
+    dim, value_dim = dims = layout.width(k.shape[3]), layout.width(v.shape[3])
     kind = Kind.of(visibility, heads // kv_heads, plain=scoring.is_plain)
     shape, together = forward_tile(max(dim, value_dim), kind)
     block_list, consumers = visibility.block_list(shape), shape.rows // ROWS * together
-    q = layout.tileable(query, ROWS)
-    k, v = layout.tileable(key, shape.columns), layout.tileable(value, shape.columns)
-    order = TileScheduler.of(q, k, block_list, together)
+    order, halves = TileScheduler.of(q, k, block_list, together), Halves.of(q)
 
-    out: Any = jax.ShapeDtypeStruct((*q.shape[:3], value_dim), q.dtype)
+    out: Any = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype)
     results = layout.attended_like(out, (batch, heads, block_list.row_tiles * shape.rows), scoring)
     sent = (out, out.update(dtype=jnp.int8)) if scoring.wants_correction else (out,)
-    most = 128 if value_dim <= 128 else 128 // len(sent)  # Wide heads leave less room.
+    most = (
+        0 if halves else 128 if value_dim <= 128 else 128 // len(sent)
+    )  # Wide heads leave less room.
+    stream = KeyStream.of(k, v, shape.columns, dims, consumers)
     refs = _Refs(
         q=q,
-        queue=ItemQueue.of([q], dim + value_dim, consumers),
-        stream=KeyStream.of(k, v, shape.columns, consumers),
+        queue=ItemQueue.of([q], stream, consumers),
+        stream=stream,
         block_list=block_list,
         padding=Padding.of(visibility.by_key, kv_heads, shape.columns),
         scoring=layout.laid_out(scoring, shape),
         results=results,
-        staging=tuple(staging_for(x, consumers, most) for x in sent),
+        staging=tuple(staging_for(x, value_dim, consumers, most) for x in sent),
         meeting=plgpu.Barrier(num_arrivals=consumers),
+        halves=halves,
     )
     assert refs.stream.values.slots > 1, "A step waits for its values while it holds the last."
 
@@ -78,14 +83,10 @@ def forward(inputs: Inputs) -> Attended:
         scheduler = PersistentScheduler(order, refs.queue, (refs.q,), refs.stream, refs.block_list)
         scheduler.run(_Kernel(refs, scheduler).compute)
 
-    def unpadded(x: Array) -> Array:
-        return x[:, :q_len, :, : value.shape[3]] if x.ndim == 4 else x[..., :q_len].mT
-
+    sizes = order.persistent_blocks, consumers + 1
     exact = needs_exact_math(scoring, q.dtype)
-    done = launch(
-        body, refs, "jaxmask_forward", order.persistent_blocks, consumers + 1, exact_math=exact
-    )
-    return jax.tree.map(unpadded, done.results)
+    done = launch(body, refs, "jaxmask_forward", *sizes, exact_math=exact, in_pairs=bool(halves))
+    return jax.tree.map(lambda x: x if x.ndim == 4 else x[..., :q_len].mT, done.results)
 
 
 class _Kernel(NamedTuple):
@@ -94,8 +95,8 @@ class _Kernel(NamedTuple):
 
     def compute(self, consumer: Array, share: Share, steps: Steps) -> None:
         scorer, v = Scorer(self.refs.scoring, share.sequence), self.refs.stream.v
-        sink, (_, kv_len, _, value_dim) = scorer.load_sink(share.head), v.shape
-        start = OnlineSoftmax.start(scorer, weight_of_max(kv_len, v.dtype))
+        sink, value_dim = scorer.load_sink(share.head), self.refs.stream.values.width
+        start = OnlineSoftmax.start(scorer, weight_of_max(v.shape[1], v.dtype))
         attend = functools.partial(self._attend, consumer, share, steps, start)
 
         def see_nothing() -> tuple[Array, OnlineSoftmax]:
@@ -134,6 +135,7 @@ class _Kernel(NamedTuple):
             products = plgpu.wgmma_accumulator_load(acc, wait_n=0 if last_weights is None else 1)
             keys.release(step)
             refs.queue.own.release(share.slot, when=step == steps.end - 1)
+            products = joined(refs.halves, products, consumer)
             scores = mask.apply(loading.scores(products, tile))
             greatest = scores.max(axis=1)
             clear(*values.wait(step))
@@ -159,13 +161,13 @@ class _Kernel(NamedTuple):
         return total, softmax
 
     def _write(self, consumer: Array, share: Share, finished: Finished) -> None:
-        (out, normaliser, correction), result = self.refs.results, finished.out
-        staging = [x.at[consumer] for x in self.refs.staging]
-        parcels = [Parcel(result, staging[0], out.at[share.tokens])]
+        out, normaliser, correction = self.refs.results
+        results = [(finished.out, out)]
         if correction is not None:
-            remainder = finished.remainder(out.dtype)
-            parcels.append(Parcel(remainder, staging[1], correction.remainder.at[share.tokens]))
-        send(*parcels)
+            results.append((finished.remainder(out.dtype), correction.remainder))
+        staging = [None if x is None else x.at[consumer] for x in self.refs.staging]
+        both = zip(results, staging, strict=True)
+        send_tokens(*(Parcel(x, via, Tokens(to, *share.tokens)) for (x, to), via in both))
         rows = *share.where, share.rows
         normaliser.row_max[rows], normaliser.log_sum[rows] = finished.normaliser
         if correction is not None:

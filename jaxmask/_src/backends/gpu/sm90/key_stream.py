@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxmask._src.backends.gpu.common.fragments import Ref, matrices
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
 
 
@@ -34,25 +35,35 @@ class KeyStream(NamedTuple):
         k: Ref,
         v: Ref,
         width: int,
+        dims: tuple[int, int],
         readers: int,
         most_stages: int = 4,
         room: int = 128 << 10,
         tangents: tuple[Ref, ...] = (),
+        like: int = 64,
     ) -> "KeyStream":
-        """With as many stages as fit in `room` bytes. The keys get two at least."""
+        """With as many stages as fit in `room` bytes. The keys get two at least.
+
+        A tile has `width` keys, and `dims` are those of a key and a value in shared memory.
+        The keys are `matrices` for a product with `like` columns.
+        """
         copies = 2 if tangents else 1
-        dims = copies * (k.shape[3] + (0 if v is None else v.shape[3]))
-        fitting = room // (width * dims * k.dtype.itemsize)
+        fitting = room // (width * copies * sum(dims) * k.dtype.itemsize)
         stages = min(1 << (max(fitting, 2).bit_length() - 1), most_stages)
 
-        def pipeline(x: Array, stages: int, like: int | None = None) -> Pipeline:
-            buffer = matrices((stages, width, x.shape[3]), x.dtype, like)
-            return Pipeline.of(*[buffer] * copies, readers=readers)
+        def pipeline(x: Array, stages: int, dim: int, like: int) -> Pipeline:
+            buffer = matrices((stages, width, dim), x.dtype, math.gcd(like, dim))
+            return Pipeline.of(*[buffer] * copies, readers=readers, sources=[x])
 
-        values = (
-            None if v is None else pipeline(v, min(stages, fitting), math.gcd(width, v.shape[3]))
+        values = None if v is None else pipeline(v, min(stages, fitting), dims[1], width)
+        return cls(
+            k,
+            v,
+            pipeline(k, stages, dims[0], like),
+            plgpu.SMEM((stages,), jnp.int32),
+            values,
+            tangents,
         )
-        return cls(k, v, pipeline(k, stages), plgpu.SMEM((stages,), jnp.int32), values, tangents)
 
     def entry(self, step: Array) -> Array:
         return self.entries[self.keys.slot(step)]
@@ -69,10 +80,10 @@ class KeyStream(NamedTuple):
             following = block_list.advance(item.where, item.tile, cursor)
             self.keys.acquire(step)
             self.entries[self.keys.slot(step)] = cursor.entry
-            self.keys.fill(step, *(x.at[tile] for x in (self.k, *self.tangents[:1])))
+            self.keys.fill(step, *(Tokens(x, *tile) for x in (self.k, *self.tangents[:1])))
             if self.v is not None:
                 self.values.acquire(step)
-                self.values.fill(step, *(x.at[tile] for x in (self.v, *self.tangents[1:])))
+                self.values.fill(step, *(Tokens(x, *tile) for x in (self.v, *self.tangents[1:])))
             return following
 
         lax.fori_loop(*steps, load, start)

@@ -19,6 +19,7 @@ from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, opaq
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item, TileScheduler
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline, finish_sending
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import specialise
 from jaxmask._src.planning.block_list import BlockList
 
@@ -31,12 +32,29 @@ class ItemQueue(NamedTuple):
     taken: Ref  # How many items all blocks have taken, besides their first.
 
     @classmethod
-    def of(cls, own: Sequence[Array], dims: int, consumers: int) -> "ItemQueue":
-        """`dims` are those of a key and a value together."""
-        slots = 2 if dims <= 128 else 1  # Slim heads leave room to load the next item's queries.
-        parts = [matrices((slots, consumers, ROWS, x.shape[3]), x.dtype) for x in own]
+    def of(
+        cls, own: Sequence[Array], stream: KeyStream, consumers: int, of_keys: int = 1
+    ) -> "ItemQueue":
+        """The first so many of `own` are laid out like the keys, and the others like the values."""
+        import os
+
+        dims = stream.keys.width + stream.values.width
+        slots = (
+            2
+            if dims <= int(os.environ.get("X_SLIM", 128)) and (dims <= 128 or len(own) == 1)
+            else 1
+        )  # Slim heads leave room to load the next item's queries.
+
+        def buffer(x: Array, other: Pipeline) -> Any:
+            columns = other.transforms[0][0].tiling[1]
+            return matrices((slots, consumers, ROWS, other.width), x.dtype, columns)
+
+        parts = [
+            buffer(x, stream.keys if n < of_keys else stream.values) for n, x in enumerate(own)
+        ]
+        more_writers = len(own) * (consumers - 1)
         return cls(
-            Pipeline.of(*parts, readers=consumers, more_writers=len(own) * (consumers - 1)),
+            Pipeline.of(*parts, readers=consumers, sources=own, more_writers=more_writers),
             plgpu.SMEM((slots, len(_JOB)), jnp.int32),
             jax.new_ref(jnp.zeros(1, jnp.int32)),
         )
@@ -91,15 +109,15 @@ class PersistentScheduler(NamedTuple):
         def prefetch_own(item: Item, slot: Array) -> None:
             """Into L2, as their slot is not free yet. Short items would wait for them."""
             for share in (self._share(item, consumer, slot) for consumer in range(consumers)):
-                for source in self.sources:
-                    plgpu.async_prefetch(source.at[share.tokens])
+                for source, buffer in zip(self.sources, own.buffers, strict=True):
+                    Tokens(source, *share.tokens).prefetch(buffer.shape[-1])
                 for source in self.by_head:
                     plgpu.async_prefetch(source.at[*share.where, share.rows])
 
         def load_own(item: Item, slot: Array) -> None:
             for consumer in range(consumers):
                 tokens = self._share(item, consumer, slot).tokens
-                own.fill(slot, *(source.at[tokens] for source in self.sources), part=consumer)
+                own.fill(slot, *(Tokens(x, *tokens) for x in self.sources), part=consumer)
 
         def skip_own(slot: Array) -> None:
             for _ in range(consumers):

@@ -1,6 +1,7 @@
-"""TMA: pipelines that carry tiles into shared memory, and staging buffers that carry them out."""
+"""Pipelines that carry tiles into shared memory, and staging buffers that carry them out."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jax.experimental import pallas as pl
@@ -8,15 +9,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices
+from jaxmask._src.backends.gpu.sm90 import tokens
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.core.pytree import pytree, static
 
 Step: TypeAlias = Array | int
 
 
-def staging_for(x: Float[Array, "... dim"], consumers: int, most: int) -> Any:
-    """For each consumer, room for whole rows like `x`'s, or for even chunks of `most` columns."""
-    dim = x.shape[-1]
-    return matrices((consumers, ROWS, dim if dim <= most else math.gcd(dim, most)), x.dtype)
+def staging_for(
+    x: Float[Array, "batch tokens heads dim"], width: int, consumers: int, most: int
+) -> Any:
+    """For each consumer, room for whole rows of `x`, or for even chunks of `most` columns."""
+    if most == 0 or tokens.is_ragged(x, ROWS, width):
+        return None
+    return matrices((consumers, ROWS, width if width <= most else math.gcd(width, most)), x.dtype)
 
 
 @pytree
@@ -31,13 +37,30 @@ class Pipeline:
     filled: Ref
     freed: Ref
     slots: int = static()
+    transforms: tuple[Any, ...] = static()  # Of the buffers.
+    is_ragged: bool = static()
 
     @classmethod
-    def of(cls, *buffers: Any, readers: int, more_writers: int = 0, slots: int = 0) -> "Pipeline":
-        """Only a pipeline without buffers needs to be told its `slots`."""
+    def of(
+        cls,
+        *buffers: Any,
+        readers: int,
+        sources: Sequence[Any] = (),
+        more_writers: int = 0,
+        slots: int = 0,
+    ) -> "Pipeline":
+        """`sources` have the first buffers' tokens. Without buffers it must be told its `slots`."""
         slots = slots or buffers[0].shape[0]
         filled = plgpu.Barrier(num_arrivals=len(buffers) + more_writers, num_barriers=slots)
-        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots), slots)
+        freed = plgpu.Barrier(num_arrivals=readers, num_barriers=slots)
+        ragged = (
+            tokens.is_ragged(x, *to.shape[-2:]) for x, to in zip(sources, buffers, strict=False)
+        )
+        return cls(buffers, filled, freed, slots, tuple(x.transforms for x in buffers), any(ragged))
+
+    @property
+    def width(self) -> int:
+        return self.buffers[0].shape[-1]
 
     def slot(self, step: Step) -> Any:
         return step & (self.slots - 1)  # The number of slots is a power of two.
@@ -45,12 +68,19 @@ class Pipeline:
     def acquire(self, step: Step) -> None:
         plgpu.barrier_wait(self.freed.at[self.slot(step)])
 
-    def fill(self, step: Step, *sources: Ref, part: int | None = None) -> None:
-        """With `more_writers`, each fills one part of a slot."""
+    def fill(
+        self, step: Step, *sources: Tokens | Ref, part: int | None = None, copiers: int = 128
+    ) -> None:
+        """With `more_writers`, each fills one part of a slot. `copiers` threads make this call."""
         slot = self.slot(step)
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            destination = buffer.at[slot] if part is None else buffer.at[slot, part]
-            plgpu.copy_gmem_to_smem(source, destination, self.filled.at[slot])
+        for source, buffer, transforms in zip(sources, self.buffers, self.transforms, strict=True):
+            to, width = buffer.at[slot] if part is None else buffer.at[slot, part], buffer.shape[-1]
+            if not isinstance(source, Tokens):
+                plgpu.copy_gmem_to_smem(source, to, self.filled.at[slot])
+            elif source.is_ragged(width):
+                source.copy(to, transforms, self.filled, slot, copiers)
+            else:
+                plgpu.copy_gmem_to_smem(source.for_tma(width), to, self.filled.at[slot])
 
     def skip(self, step: Step) -> None:
         """Hands an acquired slot to the readers without filling it."""
@@ -71,6 +101,8 @@ class Pipeline:
 
     def wait(self, step: Step) -> tuple[Ref, ...]:
         plgpu.barrier_wait(self.filled.at[self.slot(step)])
+        if self.is_ragged:
+            tokens.show_to_mma()
         return self.contents(step)
 
     def contents(self, step: Step) -> tuple[Ref, ...]:
@@ -102,6 +134,16 @@ def send(*parcels: Parcel) -> None:
             chunk = destination.at[:, pl.ds(start, width)]
             plgpu.copy_smem_to_gmem(staging.at[: chunk.shape[0]], chunk, commit_group=False)
         plgpu.commit_smem_to_gmem_group()
+
+
+def send_tokens(*parcels: Parcel) -> None:
+    """To `Tokens`. They go straight from registers if one has no staging, or is ragged."""
+    width = parcels[0].result.shape[1]
+    if any(x.staging is None or x.destination.is_ragged(width) for x in parcels):
+        for result, _, destination in parcels:
+            destination.store(result)
+    else:
+        send(*(x._replace(destination=x.destination.for_tma(width)) for x in parcels))
 
 
 def finish_sending() -> None:

@@ -4,6 +4,7 @@ They come from every head that uses those keys. Scores are transposed: rows are 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,12 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.fragments import Ref, matrices, opaque_zero
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, width
 from jaxmask._src.backends.gpu.common.query_stats import STATS
 from jaxmask._src.backends.gpu.common.splits import Split, split_of
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
 from jaxmask._src.planning.block_list import BlockList, Cursor, TileShape, column_tile
 
@@ -41,13 +43,18 @@ class QueryPipelines(NamedTuple):
         cls, inputs: BackwardInputs, shape: TileShape, stages: int, contributors: int = 0
     ) -> "QueryPipelines":
         """A step's readers wait for so many `contributors` besides the producer."""
-        (keys, queries), dtype = shape[:2], inputs.q.dtype
-        dims = inputs.k.shape[3], inputs.v.shape[3]
-        streamed = [matrices((stages, queries, dim), dtype) for dim in dims]
-        streamed.append(plgpu.SMEM((stages, len(STATS), queries), jnp.float32))
+        (keys, queries), (q, k, v, d_out, _) = shape[:2], inputs
+
+        def buffers(slots: int, rows: int) -> list[Any]:
+            dims = width(k.shape[3]), width(v.shape[3])
+            return [matrices((slots, rows, n), q.dtype, math.gcd(queries, n)) for n in dims]
+
+        streamed = *buffers(stages, queries), plgpu.SMEM((stages, len(STATS), queries), jnp.float32)
         return cls(
-            Pipeline.of(*(matrices((1, keys, dim), dtype) for dim in dims), readers=CONSUMERS),
-            Pipeline.of(*streamed, readers=CONSUMERS, more_writers=contributors),
+            Pipeline.of(*buffers(1, keys), readers=CONSUMERS, sources=(k, v)),
+            Pipeline.of(
+                *streamed, readers=CONSUMERS, sources=(q, d_out), more_writers=contributors
+            ),
             plgpu.SMEM((stages, 2), jnp.int32),
         )
 
@@ -79,22 +86,23 @@ class QueryStream(NamedTuple):
         corner = self.item.tile * keys + first_row, column_tile(visit.entry) * queries
         return Tile((self.item.sequence, visit.head), *corner, queries, by_key=True)
 
-    def produce(self, admit: Callable[[Array], None] = lambda _: None) -> None:
-        """Calls `admit(step)` once a step's loads are under way."""
+    def produce(self, admit: Callable[[Array], None] = lambda _: None, copiers: int = 128) -> None:
+        """Calls `admit(step)` once a step's loads are under way. `copiers` threads run this."""
         sequence, inputs, pipelines = self.item.sequence, self.inputs, self.pipelines
-        width = self.block_list.shape.columns
+        queries = self.block_list.shape.columns
 
         def load(step: Array, visit: Visit) -> None:
-            rows = pl.ds(column_tile(visit.entry) * width, width)
+            rows = pl.ds(column_tile(visit.entry) * queries, queries)
             pipelines.queries.acquire(step)
             slot = pipelines.queries.slot(step)
             pipelines.visits[slot, 0], pipelines.visits[slot, 1] = visit
             stats = inputs.stats.at[sequence, visit.head, :, rows]
-            tokens = sequence, rows, visit.head
-            pipelines.queries.fill(step, inputs.q.at[tokens], inputs.d_out.at[tokens], stats)
+            tokens = (Tokens(x, sequence, rows, visit.head) for x in (inputs.q, inputs.d_out))
+            pipelines.queries.fill(step, *tokens, stats, copiers=copiers)
             admit(step)
 
-        pipelines.own.fill(0, inputs.k.at[self.own_tokens], inputs.v.at[self.own_tokens])
+        own = (Tokens(x, *self.own_tokens) for x in (inputs.k, inputs.v))
+        pipelines.own.fill(0, *own, copiers=copiers)
         steps = self.each_step(load)
         # An empty step, at which the contributors hand over the last.
         pipelines.queries.acquire(steps)

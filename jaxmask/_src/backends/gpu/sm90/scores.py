@@ -46,7 +46,7 @@ def score(fill: float, inputs: Inputs) -> Scores:
     q, k = tileable(query, rows, dim), tileable(key, columns, dim)
     order = TileScheduler.of(q, k, block_list)
     queries = Pipeline.of(matrices((1, rows, dim), q.dtype), readers=CONSUMERS)
-    stream = KeyStream.of(k, None, columns, CONSUMERS, most_stages=2)
+    stream = KeyStream.of(k, None, columns, (dim, 0), CONSUMERS, most_stages=2)
     # TMA writes float32 in groups of 32 columns.
     out = jax.ShapeDtypeStruct((batch, heads, q.shape[1], round_up(k.shape[1], 32)), jnp.float32)
     tiles = matrices((CONSUMERS, ROWS, columns), jnp.float32)

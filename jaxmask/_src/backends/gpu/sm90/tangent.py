@@ -40,24 +40,26 @@ class _Refs(NamedTuple):
 
 def tangent(inputs: Inputs, given: TangentArgs) -> Tangents:
     query, key, value, visibility, scoring = inputs
-    dim, value_dim = layout.padded_dim(key), layout.padded_dim(value)
+    dim, value_dim = dims = layout.width(key.shape[3]), layout.width(value.shape[3])
     kind = Kind.of(visibility, query.shape[2] // key.shape[2], scoring.is_plain)
     shape, together = tangent_tile(max(dim, value_dim), kind)
-    q, dq = (layout.tileable(x, ROWS) for x in (query, given.dq))
+    q, dq = (layout.tileable(x, ROWS, dim) for x in (query, given.dq))
     values = (without_padding(x, visibility.by_key) for x in (value, given.dv))
-    k, dk, v, dv = (layout.tileable(x, shape.columns) for x in (key, given.dk, *values))
+    k, dk = (layout.tileable(x, shape.columns, dim) for x in (key, given.dk))
+    v, dv = (layout.tileable(x, shape.columns, value_dim) for x in values)
     block_list = visibility.block_list(shape)
     order = TileScheduler.of(q, k, block_list, together)
+    d_out = layout.output_like(q).update(shape=(*q.shape[:3], value_dim))
+    stages = 2 if dim > 64 else 4
+    stream = KeyStream.of(k, v, shape.columns, dims, CONSUMERS, stages, tangents=(dk, dv))
     refs = _Refs(
         own=(q, dq),
-        queue=ItemQueue.of([q, dq], dim + value_dim, CONSUMERS),
-        stream=KeyStream.of(
-            k, v, shape.columns, CONSUMERS, 2 if dim > 64 else 4, tangents=(dk, dv)
-        ),
+        queue=ItemQueue.of([q, dq], stream, CONSUMERS, of_keys=2),
+        stream=stream,
         block_list=block_list,
         known=TangentRefs.of(given.attended, scoring, shape, value_dim),
-        d_out=layout.output_like(q).update(shape=(*q.shape[:3], value_dim)),
-        staging=staging_for(v, CONSUMERS, most=128),
+        d_out=d_out,
+        staging=staging_for(d_out, value_dim, CONSUMERS, most=128),
     )
 
     def body(refs: _Refs) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxmask._src.backends.gpu.common.support import (
     MOST_DECODED_QUERIES,
     MOST_PADDED_KEYS,
+    is_halved,
     needs_small_tiles,
 )
 from jaxmask._src.backends.protocol import Inputs, Request
@@ -43,6 +44,8 @@ def why_slower(request: Request) -> str | None:
     dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
     if request.is_stored:
         return "Hopper's kernels would copy a cache of pages or of 8 bits"
+    if is_halved(dim):  # They have no such heads.
+        return None
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
         return "Hopper's tiles are larger than the mask's blocks"
     # The most keys up to which the portable kernels win. Padded queries cost Hopper ten copies.
@@ -74,9 +77,9 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     return _side_by_side(consumers, keys, kind)
 
 
-def backward_tile(dim: int, has_bias: bool = False) -> TileShape:
+def backward_tile(dim: int, has_bias: bool = False, is_halved: bool = False) -> TileShape:
     if dim > 128:  # dK and dV of 64 keys need the registers of both consumers.
-        return TileShape(64, 64, by_key=True)
+        return TileShape(64, 32 if is_halved else 64, by_key=True)  # `Halves` needs room too.
     # dK and dV, the scores and their gradient take 192 registers either way. A bias needs more.
     return TileShape(128, 64 if dim > 64 or has_bias else 128, by_key=True)
 
@@ -85,9 +88,9 @@ def scores_tile(dim: int) -> TileShape:
     return TileShape(128, 64 if dim > 128 else 128)
 
 
-def backward_dq_tile(kind: Kind) -> tuple[TileShape, int]:
+def backward_dq_tile(kind: Kind, is_halved: bool = False) -> tuple[TileShape, int]:
     # dQ, the scores and their gradient take 192 registers at most. Wider tiles are no faster.
-    return _side_by_side(2, 64, kind)
+    return _side_by_side(2, 32 if is_halved else 64, kind)
 
 
 def tangent_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
