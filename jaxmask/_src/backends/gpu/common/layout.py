@@ -30,12 +30,9 @@ class BackwardInputs(NamedTuple):
     stats: Ref = None  # `(batch, heads, stats, T)`, or their `StatSources`.
 
 
-def width(dim: int, multiple: int = 32) -> int:
-    """The dims that a block of Hopper's kernels has of a head, in shared memory and in registers."""
-    import os
-
-    multiple = int(os.environ.get("X_MULT", multiple))
-    return round_up(dim, 64) // 2 if is_halved(dim) else max(64, round_up(dim, multiple))
+def width(dim: int) -> int:
+    """The dims of a head that a block of Hopper's kernels has on chip."""
+    return round_up(dim, 64) // 2 if is_halved(dim) else max(64, round_up(dim, 32))
 
 
 def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:

@@ -36,14 +36,8 @@ class ItemQueue(NamedTuple):
         cls, own: Sequence[Array], stream: KeyStream, consumers: int, of_keys: int = 1
     ) -> "ItemQueue":
         """The first so many of `own` are laid out like the keys, and the others like the values."""
-        import os
-
-        dims = stream.keys.width + stream.values.width
-        slots = (
-            2
-            if dims <= int(os.environ.get("X_SLIM", 128)) and (dims <= 128 or len(own) == 1)
-            else 1
-        )  # Slim heads leave room to load the next item's queries.
+        # Slim heads leave room to load the next item's queries.
+        slots = 2 if stream.keys.width + stream.values.width <= 128 else 1
 
         def buffer(x: Array, other: Pipeline) -> Any:
             columns = other.transforms[0][0].tiling[1]

@@ -58,9 +58,7 @@ def start_transposed(
             for n, (down, across) in enumerate(zip(downs, acrosses, strict=True)):
                 across = -group * down if n == 1 and ones is not None else across
                 ptx += [f"add.s32 low, first{n}, {group * down + (across << 16)};"]
-                ptx += [
-                    f"mov.b64 descriptor{n}, {{low, {down | (128 // swizzle).bit_length() << 30}}};"
-                ]
+                ptx += [f"mov.b64 descriptor{n}, {{low, {down | 128 // swizzle << 30}}};"]
             ptx += [f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{results}}},"]
             ptx += [f"descriptor0, descriptor1, {int(group > 0)}, 1, 1, 1, 1;"]
         ptx += ["wgmma.commit_group.sync.aligned; }"]
