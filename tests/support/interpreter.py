@@ -28,7 +28,7 @@ from jaxmask._src.backends.gpu.common import (
     thread_order,
     tile_scheduler,
 )
-from jaxmask._src.backends.gpu.sm90 import dq_zeroing, halves, tokens, wgmma
+from jaxmask._src.backends.gpu.sm90 import counters, halves, tokens, wgmma
 from jaxmask._src.core import derivatives
 
 _copy = plgpu.copy_smem_to_gmem
@@ -172,8 +172,8 @@ _TABLES = {
     "scatter_add": _scatter_add,
 }
 _COUNTERS = {
-    "warp_acquire_add": _fetch_add,
-    "warp_release_add": _fetch_add,
+    "acquire_add": _fetch_add,
+    "release_add": _fetch_add,
     # Blocks run one after another, so none finds a tile that another is still zeroing.
     "wait_for": lambda counter, least: None,
 }
@@ -225,7 +225,7 @@ def interpreted():
         mock.patch.multiple(tables, **_TABLES),
         _with_sums_for_each_consumer(tables.ByDistance),
         _with_sums_for_each_consumer(tables.Lookup),
-        mock.patch.multiple(dq_zeroing, **_COUNTERS),
+        mock.patch.multiple(counters, **_COUNTERS),
         mock.patch.object(derivatives._linear, "abstract_eval", _with_effects),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
         mock.patch.multiple(tokens, start_copy=_start_copy, show_to_mma=lambda: None),

@@ -48,8 +48,8 @@ def even_splits(order: TileScheduler, block_list: BlockList, inputs: BackwardInp
 
 class SplitSchedule(NamedTuple):
     order: TileScheduler
-    # For each block: its item or -1, which split of how many it takes, and its place in `totals`.
-    jobs: Int32[Array, "4 blocks"]
+    # For each job: its item or -1, which split of how many it takes, and its place in `totals`.
+    jobs: Int32[Array, "4 jobs"]
     cut: Int32[Array, "lists"]  # The item of each place in `totals`, or -1.
     totals: tuple[Ref, ...]  # dK and dV.
 
@@ -84,10 +84,9 @@ class SplitSchedule(NamedTuple):
         shapes = ((most_cuts, keys, x.shape[3]) for x in (inputs.k, inputs.v))
         return cls(order, jobs, cut, tuple(jax.new_ref(jnp.zeros(x, jnp.float32)) for x in shapes))
 
-    def job(self, jobs: Ref, block: Array) -> tuple[Array, Split]:
-        """A block's item or -1, and its split."""
-        index, number, out_of, place = (jobs[n, block] for n in range(4))
-        return index, Split(number, out_of, tuple(total.at[place] for total in self.totals))
+    def split(self, number: Array, out_of: Array, place: Array) -> Split:
+        """From the rest of a job."""
+        return Split(number, out_of, tuple(total.at[place] for total in self.totals))
 
     def fill_in(self, *gradients: Array) -> tuple[Array, ...]:
         """Puts the totals into dK and dV, where the kernel has left gaps."""

@@ -16,6 +16,10 @@ from jaxmask.tiling import Traversal
 _KV_HEADS_TOGETHER = 8
 
 
+def resident_blocks(items: int) -> int:
+    return min(items, multiprocessors())
+
+
 class Item(NamedTuple):
     """One tile of rows of one head."""
 
@@ -59,7 +63,7 @@ class TileScheduler(NamedTuple):
     @property
     def persistent_blocks(self) -> int:
         """Two blocks that share a head would not take the same next item, so they take none."""
-        return self.size if self.is_halved else min(self.size, multiprocessors())
+        return self.size if self.is_halved else resident_blocks(self.size)
 
     def item(self, index: Array) -> Item:
         kv_together = max(n for n in range(1, self.most_together + 1) if self.kv_heads % n == 0)

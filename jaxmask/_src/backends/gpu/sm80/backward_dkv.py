@@ -93,7 +93,8 @@ def backward_dkv(
     def body(refs: _Refs) -> None:
         index, split = lax.axis_index("block"), None
         if splits:
-            index, split = splits.job(refs.jobs, index)
+            index, *rest = (refs.jobs[n, index] for n in range(4))
+            split = splits.split(*rest)
         elif parts > 1:
             index, number = place_in((order.size, parts))
             split = Split(number, jnp.int32(parts), ())

@@ -22,9 +22,12 @@ from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.splits import SplitSchedule
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import ThreadSpan, TileMask, load_span
-from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
+from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler, resident_blocks
+from jaxmask._src.backends.gpu.sm90 import dq_zeroing
 from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm90.dq_mma import DqMma, DqRefs
+from jaxmask._src.backends.gpu.sm90.key_queue import KeyQueue, StreamOf
+from jaxmask._src.backends.gpu.sm90.key_stream import Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import finish_sending
 from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream, Visit
 from jaxmask._src.backends.gpu.sm90.tiles import Strategy
@@ -35,11 +38,14 @@ from jaxmask._src.planning.block_list import BlockList, TileShape, column_tile
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
+_WARP = 32
+_NOTICE = 3  # So many steps before its last load, a block takes its next job.
+
 
 class _Refs(NamedTuple):
     inputs: BackwardInputs
     block_list: BlockList
-    jobs: Ref | None  # Of a `SplitSchedule`.
+    queue: KeyQueue
     query_padding: Padding | None
     key_padding: Padding | None
     scoring: Scoring
@@ -68,7 +74,7 @@ def backward_dkv(
     refs = _Refs(
         inputs=inputs,
         block_list=block_list,
-        jobs=splits and splits.jobs,
+        queue=KeyQueue.of(splits, readers=CONSUMERS + 3),
         query_padding=Padding.of(visibility.by_query, inputs.q.shape[2], shape.columns),
         key_padding=Padding.of(visibility.by_key, inputs.k.shape[2], shape.rows),
         scoring=laid_out(scoring, shape),
@@ -80,21 +86,70 @@ def backward_dkv(
     )
 
     def body(refs: _Refs) -> None:
-        block = lax.axis_index("block")
-        index, split = (block, None) if splits is None else splits.job(refs.jobs, block)
+        def stream_of(index: Array, *split: Array) -> QueryStream:
+            parts = refs.inputs, refs.block_list, refs.pipelines, splits and splits.split(*split)
+            return QueryStream(order.item(index), *parts)
 
-        @pl.when(splits is None or index >= 0)
-        def _() -> None:
-            item = order.item(index)
-            stream = QueryStream(item, refs.inputs, refs.block_list, refs.pipelines, split)
-            kernel = _Kernel(refs, stream, operands, strategy)
-            specialise(kernel.produce, kernel.consume)
+        def consume(consumer: Array) -> None:
+            refs.pipelines.own.release_all()
+            refs.pipelines.queries.release_all()
+            if refs.dq is not None:
+                refs.dq.prepare(consumer)
+                refs.pipelines.queries.contribute(0)
 
-    blocks = order.size if splits is None else splits.jobs.shape[1]
+            def work(stream: QueryStream, steps: Steps) -> None:
+                _Kernel(refs, stream, operands, strategy).consume(consumer, steps)
+
+            refs.queue.follow(stream_of, work)
+            finish_sending()
+
+        specialise(functools.partial(_produce, refs, stream_of, jobs), consume)
+
+    jobs = order.size if splits is None else splits.jobs.shape[1]
+    blocks = resident_blocks(jobs)
     exact = needs_exact_math(scoring, inputs.q.dtype)
     done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1, exact_math=exact)
     dk, dv = (done.dk, done.dv) if splits is None else splits.fill_in(done.dk, done.dv)
     return done.dq and done.dq.accumulated, dk, dv
+
+
+def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
+    """Two warps zero dQ, one loads the queries, and the last loads the keys and takes the jobs."""
+    queue, dq, own = refs.queue, refs.dq, refs.pipelines.own
+
+    def zero(warp: Array, stream: QueryStream, steps: Steps) -> None:
+        queue.release()
+        if dq is not None:
+            dq.zeroing.run_ahead(warp, stream, steps.first, dq.accumulated)
+
+    def load_queries(stream: QueryStream, steps: Steps) -> None:
+        def load(step: Array, visit: Visit) -> None:
+            pl.when(step == jnp.maximum(steps.end - _NOTICE, steps.first))(queue.release)
+            stream.load(step, visit, _WARP)
+            if dq is not None:
+                dq.zeroing.admit(refs.pipelines.queries, step)
+
+        pl.when(steps.end == steps.first)(queue.release)
+        stream.each_step(load, steps.first)
+
+    def load_keys(stream: QueryStream, steps: Steps) -> None:
+        pl.when(steps.end > steps.first)(stream.prefetch_own)
+        own.acquire(0)
+        lax.cond(steps.end > steps.first, lambda: stream.load_own(_WARP), lambda: own.skip(0))
+        queue.post(queue.take(), jobs, stream_of)
+
+    def work(stream: QueryStream, steps: Steps) -> None:
+        @plgpu.warp_map
+        def _(warp: Array) -> None:
+            pl.when(warp < dq_zeroing.WARPS)(lambda: zero(warp, stream, steps))
+            pl.when(warp == 2)(lambda: load_queries(stream, steps))
+            pl.when(warp == 3)(lambda: load_keys(stream, steps))
+
+    if dq is not None:
+        dq.zeroing.prepare()
+    first = functools.partial(queue.post, lax.axis_index("block"), jobs, stream_of)
+    plgpu.warp_map(lambda warp: pl.when(warp == 3)(first))
+    queue.follow(stream_of, work)
 
 
 class _Kernel(NamedTuple):
@@ -104,18 +159,10 @@ class _Kernel(NamedTuple):
     strategy: Strategy
     span: ThreadSpan | None = None  # Once a consumer holds it in registers.
 
-    def produce(self) -> None:
-        if (dq := self.refs.dq) is None:
-            self.stream.produce()
-        else:
-            dq.zeroing.produce(self.stream, dq.accumulated)
-
-    def consume(self, consumer: Array) -> None:
+    def consume(self, consumer: Array, steps: Steps) -> None:
         refs, item, dq = self.refs, self.stream.item, self._dq_of(consumer)
-        refs.pipelines.queries.release_all()
-        if dq is not None:
-            dq.prepare()
-        scorer, steps = Scorer(refs.scoring, item.sequence), self.stream.steps()
+        refs.queue.release()
+        scorer = Scorer(refs.scoring, item.sequence)
         clear = clearing(refs.key_padding, item.where, item.tile, consumer, refs.meeting)
         kernel = self._replace(span=self._held_span(consumer) if scorer.is_bare else None)
         clear(*refs.pipelines.own.wait(0))
@@ -123,19 +170,18 @@ class _Kernel(NamedTuple):
         def accumulate(dk: Ref, dv: Ref) -> tuple[Visit, Array, Array]:
             step = functools.partial(kernel._step_or_skip, consumer, scorer, dk, dv)
             nothing = Visit(jnp.int32(-1), jnp.int32(0))
-            return lax.fori_loop(0, steps, step, nothing), dk[...], dv[...]
+            return lax.fori_loop(*steps, step, nothing), dk[...], dv[...]
 
-        if dq is not None:
-            refs.pipelines.queries.contribute(0)
         totals = (accumulator(x.shape[-1]) for x in refs.pipelines.own.buffers)
         last, dk, dv = pl.run_scoped(accumulate, *totals)
-        refs.pipelines.queries.wait(steps)
         if dq is not None:
+            meet(refs.meeting)
             finish_sending()
-            dq.stage(dq.start(steps - 1))
+            dq.stage(dq.start(steps.end - 1))
+        refs.pipelines.own.release(0)
+        if dq is not None:
             dq.send(last)
         self._write(consumer, dk * scorer.scale, dv)
-        finish_sending()
 
     def _held_span(self, consumer: Array) -> ThreadSpan | None:
         """Spares each partial tile a load. Options need the four registers more."""
@@ -234,18 +280,10 @@ class _Kernel(NamedTuple):
         refs, split, mine = self.refs, self.stream.split, pl.ds(consumer * ROWS, ROWS)
 
         def store() -> None:
-            # The buffers of K and V carry the results out, once both consumers are done with them.
-            meet(refs.meeting)
             sequence, keys, head = self.stream.own_tokens
             tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
-            buffers, outs = refs.pipelines.own.contents(0), (refs.dk, refs.dv)
-            for total, buffer, out in zip((dk, dv), buffers, outs, strict=True):
-                if (destination := Tokens(out, *tokens)).is_ragged(total.shape[1]):
-                    destination.store(total)
-                else:
-                    buffer[mine] = total.astype(out.dtype)
-                    plgpu.commit_smem()
-                    plgpu.copy_smem_to_gmem(buffer.at[mine], out.at[tokens])
+            for total, out in zip((dk, dv), (refs.dk, refs.dv), strict=True):
+                Tokens(out, *tokens).store(total)
 
         def add(destinations: tuple[Ref, ...]) -> None:
             for total, destination in zip((dk, dv), destinations, strict=True):

@@ -64,7 +64,8 @@ def backward_dkv_wide(
     def body(refs: _Refs) -> None:
         item = order.item(lax.axis_index("block"))
         stream = QueryStream(item, refs.inputs, refs.block_list, refs.pipelines)
-        specialise(stream.produce, _Kernel(refs, stream, operands).consume)
+        kernel = _Kernel(refs, stream, operands)
+        specialise(kernel.produce, kernel.consume)
 
     exact = needs_exact_math(scoring, k.dtype)
     done = launch(
@@ -83,6 +84,10 @@ class _Kernel(NamedTuple):
     refs: _Refs
     stream: QueryStream
     operands: OperandGradients
+
+    def produce(self) -> None:
+        self.stream.load_own()
+        self.stream.each_step(self.stream.load)
 
     def consume(self, consumer: Array) -> None:
         refs, stream = self.refs, self.stream

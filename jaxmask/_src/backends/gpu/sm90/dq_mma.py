@@ -54,16 +54,16 @@ class DqRefs(NamedTuple):
             ZeroingWarps.scratch(),
         )
 
+    def prepare(self, consumer: Array) -> None:
+        if self.ones is not None:
+            self.ones[consumer] = jnp.ones(self.ones.shape[1], self.ones.dtype)
+            plgpu.commit_smem()
+
 
 class DqMma(NamedTuple):
     refs: DqRefs
     stream: QueryStream
     consumer: Array
-
-    def prepare(self) -> None:
-        if (ones := self.refs.ones) is not None:
-            ones[self.consumer] = jnp.ones(ones.shape[1], ones.dtype)
-            plgpu.commit_smem()
 
     def keep(self, step: Array, scorer: Scorer, unrounded: Array, d_scores: Array) -> None:
         self.refs.d_scores[step & 1, pl.ds(self.consumer * ROWS, ROWS)] = d_scores

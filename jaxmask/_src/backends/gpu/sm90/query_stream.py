@@ -86,31 +86,28 @@ class QueryStream(NamedTuple):
         corner = self.item.tile * keys + first_row, column_tile(visit.entry) * queries
         return Tile((self.item.sequence, visit.head), *corner, queries, by_key=True)
 
-    def produce(self, admit: Callable[[Array], None] = lambda _: None, copiers: int = 128) -> None:
-        """Calls `admit(step)` once a step's loads are under way. `copiers` threads run this."""
+    def prefetch_own(self) -> None:
+        own = self.pipelines.own.buffers
+        for x, buffer in zip((self.inputs.k, self.inputs.v), own, strict=True):
+            Tokens(x, *self.own_tokens).prefetch(buffer.shape[-1])
+
+    def load_own(self, copiers: int = 128) -> None:
+        """`copiers` threads run this, and the next."""
+        own = (Tokens(x, *self.own_tokens) for x in (self.inputs.k, self.inputs.v))
+        self.pipelines.own.fill(0, *own, copiers=copiers)
+
+    def load(self, step: Array, visit: Visit, copiers: int = 128) -> None:
         sequence, inputs, pipelines = self.item.sequence, self.inputs, self.pipelines
         queries = self.block_list.shape.columns
+        rows, slot = pl.ds(column_tile(visit.entry) * queries, queries), pipelines.queries.slot(step)
+        pipelines.queries.acquire(step)
+        pipelines.visits[slot, 0], pipelines.visits[slot, 1] = visit
+        stats = inputs.stats.at[sequence, visit.head, :, rows]
+        tokens = (Tokens(x, sequence, rows, visit.head) for x in (inputs.q, inputs.d_out))
+        pipelines.queries.fill(step, *tokens, stats, copiers=copiers)
 
-        def load(step: Array, visit: Visit) -> None:
-            rows = pl.ds(column_tile(visit.entry) * queries, queries)
-            pipelines.queries.acquire(step)
-            slot = pipelines.queries.slot(step)
-            pipelines.visits[slot, 0], pipelines.visits[slot, 1] = visit
-            stats = inputs.stats.at[sequence, visit.head, :, rows]
-            tokens = (Tokens(x, sequence, rows, visit.head) for x in (inputs.q, inputs.d_out))
-            pipelines.queries.fill(step, *tokens, stats, copiers=copiers)
-            admit(step)
-
-        own = (Tokens(x, *self.own_tokens) for x in (inputs.k, inputs.v))
-        pipelines.own.fill(0, *own, copiers=copiers)
-        steps = self.each_step(load)
-        # An empty step, at which the contributors hand over the last.
-        pipelines.queries.acquire(steps)
-        pipelines.queries.skip(steps)
-        admit(steps)
-
-    def each_step(self, body: Callable[[Array, Visit], None]) -> Array:
-        """Calls `body(step, visit)` along the block lists. Gives the number of steps."""
+    def each_step(self, body: Callable[[Array, Visit], None], first: Array | int = 0) -> None:
+        """Calls `body(step, visit)` along the block lists, counting from `first`."""
 
         def of_head(head: Array, skipped: Array | None, first_step: Array, end: Array) -> None:
             row = (self.item.sequence, head), self.item.tile
@@ -122,9 +119,9 @@ class QueryStream(NamedTuple):
 
             seek = functools.partial(self.block_list.seek, *row, may_exit_early=False)
             start = self.block_list.start(*row) if skipped is None else seek(skipped)
-            lax.fori_loop(first_step, end, advance, start)
+            lax.fori_loop(first + first_step, first + end, advance, start)
 
-        return self._over_heads(of_head)
+        self._over_heads(of_head)
 
     def _over_heads(self, body: Callable[[Array, Array | None, Array, Array], None]) -> Array:
         """Calls `body(head, skipped, first_step, end)` for each head. Gives the number of steps."""
