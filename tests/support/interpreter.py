@@ -15,6 +15,7 @@ from jax._src import callback
 from jax._src.pallas.mosaic_gpu import core, primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+from jax.experimental import io_callback
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -80,7 +81,8 @@ def _gather_rows(table, indices, width):
     return jax.numpy.pad(rows, ((0, 0), (0, width - rows.shape[1])))
 
 
-def _start_copy(source, first, buffer, *_):
+def _start_copy(tokens, buffer, *_):
+    source, first = tokens.of_sequence(buffer.shape[1]), tokens.rows.start
     room = (0, buffer.shape[0]), (0, buffer.shape[1] - source.shape[1])
     padded = jax.numpy.pad(source[...], room)
     buffer[...] = jax.lax.dynamic_slice_in_dim(padded, first, buffer.shape[0])
@@ -97,18 +99,23 @@ def _store_rows(x, matrix, first_row):
 
 def _swapping():
     """The two blocks of a cluster are threads of the interpreter."""
-    posted = {key: queue.Queue() for key in itertools.product(range(2), range(4))}
+    posted = {key: queue.Queue() for key in itertools.product(range(2), range(2))}
 
-    def exchange(part, half, mailbox):
-        posted[1 - int(half), int(mailbox)].put(np.array(part))
-        return posted[int(half), int(mailbox)].get(timeout=300)
+    def put(part, half, consumer):
+        posted[1 - int(half), int(consumer)].put(np.array(part))
 
-    def swap(_, part, consumer, turn):
-        place = jax.lax.axis_index("half"), 2 * consumer + (turn & 1)
-        other = jax.pure_callback(exchange, jax.typeof(part), part, *place)
-        return lambda: part + other
+    def send(_, part, consumer, turn):
+        io_callback(put, None, part, jax.lax.axis_index("half"), consumer, ordered=True)
+        return part
 
-    return mock.patch.object(halves.Halves, "swap", swap)
+    def whole(_, part, consumer, turn):
+        def get(half, consumer):
+            return posted[int(half), int(consumer)].get(timeout=300)
+
+        place = jax.lax.axis_index("half"), consumer
+        return part + io_callback(get, jax.typeof(part), *place, ordered=True)
+
+    return mock.patch.multiple(halves.Halves, send=send, whole=whole)
 
 
 def _column_of_thread(width):
@@ -228,7 +235,8 @@ def interpreted():
         mock.patch.multiple(counters, **_COUNTERS),
         mock.patch.object(derivatives._linear, "abstract_eval", _with_effects),
         mock.patch.object(wgmma, "start_transposed", _start_transposed),
-        mock.patch.multiple(tokens, start_copy=_start_copy, show_to_mma=lambda: None),
+        mock.patch.multiple(tokens, start_tma=_start_copy, start_cp_async=_start_copy),
+        mock.patch.object(tokens, "show_to_mma", lambda: None),
         mock.patch.object(global_rows, "store", _store_rows),
         _swapping(),
         # It cannot reshape a reference.

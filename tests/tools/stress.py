@@ -72,6 +72,13 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
             ((5,), 203, 197, 4, 2, 40, 56),
             rules.padding(data.holes(5, 197), q_valid=np.arange(203) < 50 * np.arange(5)[:, None]),
         ),
+        "few-keys": case(((70,), 197, 197, 2, 2, 64, 64), rules.EVERYTHING),
+        "whole-groups": case(((3,), 1000, 1000, 8, 8, 128, 128), causal),
+        "halves": case(((2,), 203, 301, 2, 1, 512, 320), causal & rules.padding(data.holes(301))),
+        "formula": case(
+            ((2,), 777, 777, 2, 1, 64, 64),
+            rules.segments(data.documents(300, 5, 472)) & rules.from_fn(lambda b, h, p, r: (p - r) % 3 == 0),
+        ),
         "tables": case(
             ((2,), 131, 270, 2, 1, 64, 64), causal, score_fn=score_mods.both_tables(heads=2)
         ),

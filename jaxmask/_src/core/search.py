@@ -20,6 +20,9 @@ def first_above(ordered: Int32[Array, "n"], values: Array, probes: int = 0) -> A
     bits = (MOST_TOKENS if is_symbolic(size) else size).bit_length()
     digit = max(5, (probes // max(least(values.size, probes), 1)).bit_length() - 1)
 
+    if digit >= bits:
+        return (ordered <= values[..., None]).sum(-1, dtype=jnp.int32)
+
     def with_digit(count: Array, bit: int) -> Array:
         steps = jnp.arange(1, 1 << min(digit, bits - bit), dtype=jnp.int32)
         more = count[..., None] + (steps << bit)

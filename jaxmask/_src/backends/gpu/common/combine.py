@@ -3,17 +3,21 @@
 XLA would launch four kernels for it.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.backends.correction import leading_bits
+from jaxmask._src.backends.gpu.common import threads
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, per_row_of
 from jaxmask._src.backends.gpu.common.head_packing import HeadPacking
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
@@ -30,6 +34,8 @@ _LEAST_STEPS = 8  # A shorter split is mostly start-up.
 _WAVES = 16  # With fewer, the last long splits run alone; with more, blocks are mostly start-up.
 _THREADS = 128  # A block spreads one query's output over its threads, so the dim is a multiple.
 _LOADS_IN_FLIGHT = 32
+# A warpgroup adds one part after another, so several share out a query's parts if it has many.
+_MOST_WARPGROUPS, _LEAST_PARTS = int(__import__("os").environ.get("X_WG", 8)), 8
 
 
 def most_splits(batch: int, blocks_per_sequence: int, tiles: int, resident: int = 1) -> int:
@@ -77,18 +83,28 @@ class Partials(NamedTuple):
                 values[*part, pl.ds(first_row, ROWS)] = own
 
 
-class _Refs(NamedTuple):
-    partials: Partials
-    scoring: Scoring
-    results: Ref  # As `Attended`.
+class _Sums(NamedTuple):
+    """Over some of one query's parts, relative to their row max."""
 
-
-class _Combined(NamedTuple):
     weighted: Float[Array, "dim"]
     row_max: Float[Array, ""]
     total: Float[Array, ""]
     excess: Float[Array, ""]  # What rounding the weights has added to the total.
     anchor: Int32[Array, ""]
+
+    def joined(self, other: "_Sums", exp: Callable[[Array], Array]) -> "_Sums":
+        row_max = jnp.maximum(self.row_max, other.row_max)
+        first, second = (exp(x.row_max - row_max) for x in (self, other))
+        weighted, total, excess = (self[n] * first + other[n] * second for n in (0, 2, 3))
+        anchor = jnp.where(other.row_max > self.row_max, other.anchor, self.anchor)
+        return _Sums(weighted, row_max, total, excess, anchor)
+
+
+class _Refs(NamedTuple):
+    partials: Partials
+    scoring: Scoring
+    results: Ref  # As `Attended`.
+    shared: _Sums | None  # Each warpgroup's, if there are several.
 
 
 def combine(
@@ -96,18 +112,19 @@ def combine(
 ) -> Attended:
     batch, kv_heads, parts, _, dim = partials.outs.shape
     grid, shrink = (batch, packing.q_len, kv_heads * packing.group), weight_of_max(kv_len, dtype)
-    unroll = max(n for n in range(1, _LOADS_IN_FLIGHT + 1) if parts % n == 0)
+    warpgroups = _divisor(parts, min(_MOST_WARPGROUPS, parts // _LEAST_PARTS))
+    each = parts // warpgroups
 
     def body(refs: _Refs) -> None:
         sequence, token, head = query = place_in(grid)
         (kv_head, row), scorer = packing.place(token, head), Scorer(refs.scoring, sequence)
-        outs, normalisers, for_correction = refs.partials
+        (outs, normalisers, for_correction), warpgroup = refs.partials, lax.axis_index("warpgroup")
 
         def exp(x: Array) -> Array:
             return jnp.exp(x * scorer.unit)
 
-        def add(part: Array, before: _Combined) -> _Combined:
-            own = sequence, kv_head, part, row
+        def add(part: Array, before: _Sums) -> _Sums:
+            own = sequence, kv_head, warpgroup * each + part, row
             own_max, log_sum = normalisers[0, *own], normalisers[1, *own]
             row_max = jnp.maximum(before.row_max, own_max)
             rescale = exp(before.row_max - row_max)
@@ -120,12 +137,18 @@ def combine(
                 growth, own_anchor = (x[own] for x in for_correction)
                 excess += jnp.where(share == 0, 0, share * (growth - 1))
                 anchor = jnp.where(row_max > before.row_max, own_anchor, anchor)
-            return _Combined(weighted + added, row_max, total, excess, anchor)
+            return _Sums(weighted + added, row_max, total, excess, anchor)
 
         zero, zeros = jnp.float32(0), jnp.zeros(dim, jnp.float32)
-        start = _Combined(zeros, jnp.float32(LOWEST), zero, zero, jnp.int32(-1))
-        whole = lax.fori_loop(0, parts, add, start, unroll=unroll)
-        weighted, row_max, total, excess, anchor = whole
+        start = _Sums(zeros, jnp.float32(LOWEST), zero, zero, jnp.int32(-1))
+        sums = lax.fori_loop(0, each, add, start, unroll=_divisor(each, _LOADS_IN_FLIGHT))
+        if (shared := refs.shared) is not None:
+            for to, x in zip(shared, sums, strict=True):
+                to[warpgroup] = x
+            threads.meet()
+            of_each = (_Sums._make(x[n] for x in shared) for n in range(warpgroups))
+            sums = functools.reduce(functools.partial(_Sums.joined, exp=exp), of_each)
+        weighted, row_max, total, excess, anchor = sums
         if (sink := scorer.load_sink(head)) is not None:
             row_max, total, rescale = with_sink(row_max, total, sink(), exp)
             weighted, excess = weighted * rescale, excess * rescale
@@ -133,13 +156,21 @@ def combine(
         def over(total: Array) -> Array:
             return weighted / jnp.where(total == 0, 1, total * shrink)
 
-        out, normaliser, correction = refs.results
-        out[query] = over(total).astype(dtype)
-        normaliser.row_max[query], normaliser.log_sum[query] = row_max, jnp.log(total)
-        if correction is not None:
-            correction.remainder[query] = leading_bits(over(total + excess), dtype).astype(jnp.int8)
-            correction.anchors[query] = anchor
+        @pl.when(warpgroup == 0)
+        def _() -> None:
+            out, normaliser, correction = refs.results
+            out[query] = over(total).astype(dtype)
+            normaliser.row_max[query], normaliser.log_sum[query] = row_max, jnp.log(total)
+            if correction is not None:
+                remainder = leading_bits(over(total + excess), dtype).astype(jnp.int8)
+                correction.remainder[query], correction.anchors[query] = remainder, anchor
 
     results = attended_like(jax.ShapeDtypeStruct((*grid, dim), dtype), grid, scoring)
-    refs = _Refs(partials, scoring.without_pairs(), results)
-    return launch(body, refs, "jaxmask_combine", math.prod(grid)).results
+    floats = (plgpu.SMEM((warpgroups, *x), jnp.float32) for x in ((dim,), (), (), ()))
+    shared = _Sums._make([*floats, plgpu.SMEM((warpgroups,), jnp.int32)])
+    refs = _Refs(partials, scoring.without_pairs(), results, shared if warpgroups > 1 else None)
+    return launch(body, refs, "jaxmask_combine", math.prod(grid), warpgroups).results
+
+
+def _divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, max(most, 1) + 1) if number % n == 0)

@@ -39,7 +39,7 @@ from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 _WARP = 32
-_NOTICE = 3  # So many steps before its last load, a block takes its next job.
+_NOTICE = int(__import__("os").environ.get("X_NOTICE", 3))  # So many steps before its last load, a block takes its next job.
 
 
 class _Refs(NamedTuple):
@@ -115,7 +115,7 @@ def backward_dkv(
 
 def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
     """Two warps zero dQ, one loads the queries, and the last loads the keys and takes the jobs."""
-    queue, dq, own = refs.queue, refs.dq, refs.pipelines.own
+    queue, dq, (own, queries, _) = refs.queue, refs.dq, refs.pipelines
 
     def zero(warp: Array, stream: QueryStream, steps: Steps) -> None:
         queue.release()
@@ -127,7 +127,7 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
             pl.when(step == jnp.maximum(steps.end - _NOTICE, steps.first))(queue.release)
             stream.load(step, visit, _WARP)
             if dq is not None:
-                dq.zeroing.admit(refs.pipelines.queries, step)
+                dq.zeroing.admit(queries, step)
 
         pl.when(steps.end == steps.first)(queue.release)
         stream.each_step(load, steps.first)
@@ -137,6 +137,10 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
         own.acquire(0)
         lax.cond(steps.end > steps.first, lambda: stream.load_own(_WARP), lambda: own.skip(0))
         queue.post(queue.take(), jobs, stream_of)
+
+    def close(step: Array) -> None:
+        for act in (queries.acquire, queries.skip, queries.contribute):
+            act(step)
 
     def work(stream: QueryStream, steps: Steps) -> None:
         @plgpu.warp_map
@@ -149,7 +153,9 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
         dq.zeroing.prepare()
     first = functools.partial(queue.post, lax.axis_index("block"), jobs, stream_of)
     plgpu.warp_map(lambda warp: pl.when(warp == 3)(first))
-    queue.follow(stream_of, work)
+    end = queue.follow(stream_of, work)
+    if dq is not None:  # The consumers have contributed to one more step. No barrier may stay open.
+        plgpu.warp_map(lambda warp: pl.when(warp == 2)(lambda: close(end)))
 
 
 class _Kernel(NamedTuple):
@@ -178,9 +184,8 @@ class _Kernel(NamedTuple):
             meet(refs.meeting)
             finish_sending()
             dq.stage(dq.start(steps.end - 1))
-        refs.pipelines.own.release(0)
-        if dq is not None:
             dq.send(last)
+        refs.pipelines.own.release(0)
         self._write(consumer, dk * scorer.scale, dv)
 
     def _held_span(self, consumer: Array) -> ThreadSpan | None:

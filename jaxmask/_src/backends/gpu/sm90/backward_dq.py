@@ -94,10 +94,9 @@ def backward_dq(
         scheduler = PersistentScheduler(order, queue, own(refs), stream, refs.block_list, by_head)
         scheduler.run(_Kernel(refs, scheduler, operands).compute)
 
-    sizes, exact = (order.persistent_blocks, consumers + 1), needs_exact_math(scoring, q.dtype)
-    done = launch(
-        body, refs, "jaxmask_backward_dq", *sizes, exact_math=exact, in_pairs=bool(halves)
-    )
+    grid = "jaxmask_backward_dq", order.persistent_blocks, consumers + 1
+    exact = needs_exact_math(scoring, q.dtype)
+    done = launch(body, refs, *grid, exact_math=exact, in_pairs=order.is_halved)
     return done.dq, done.made_stats if makes_stats else stats
 
 
@@ -110,10 +109,8 @@ class _Kernel(NamedTuple):
         refs, own, anchors = self.refs, self.refs.queue.own, self.refs.anchors
         keys, values, width = refs.stream.keys, refs.stream.values, refs.block_list.shape.columns
         scorer, place = Scorer(refs.scoring, share.sequence), (share.where, share.first_row)
-        span, dims = (
-            load_span(refs.block_list.clauses[0], *place),
-            (own_dims(refs.q, own.width), own.width),
-        )
+        span, halves = load_span(refs.block_list.clauses[0], *place), refs.halves
+        dims = own_dims(refs.q, own.width), own.width
         # The anchors are loaded early, to hide the waits, unless dQ leaves no registers for them.
         found = anchors.find(*place) if own.width <= 128 else None
         stats = self._stats_of(consumer, share, scorer, is_loaded=steps.end > steps.first)
@@ -129,16 +126,10 @@ class _Kernel(NamedTuple):
             entry = refs.stream.entry(step)
             tile = Tile(*place, column_tile(entry) * width, width)
             mask, gradient = TileMask(refs.block_list, tile, entry, span), first.at(tile)
-            finished = joined(
-                refs.halves, plgpu.wgmma_accumulator_load(products, wait_n=1), consumer
-            )
-            whole = (
-                refs.halves.swap(d_weights[...], consumer, 1)
-                if refs.halves
-                else lambda: d_weights[...]
-            )
+            finished = joined(halves, plgpu.wgmma_accumulator_load(products, wait_n=1), consumer)
+            sent = halves and halves.send(d_weights[...], consumer, 1)
             _, slopes = gradient.weigh(finished, mask, level, is_shifted)
-            centred = whole() + minus_delta
+            centred = (halves.whole(sent, consumer, 1) if halves else d_weights[...]) + minus_delta
             values.release(step)
             if refs.staging is not None:
                 own.release(share.slot, when=step == steps.end - 1)

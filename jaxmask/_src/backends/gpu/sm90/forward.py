@@ -61,9 +61,8 @@ def forward(inputs: Inputs) -> Attended:
     out: Any = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype)
     results = layout.attended_like(out, (batch, heads, block_list.row_tiles * shape.rows), scoring)
     sent = (out, out.update(dtype=jnp.int8)) if scoring.wants_correction else (out,)
-    most = (
-        0 if halves else 128 if value_dim <= 128 else 128 // len(sent)
-    )  # Wide heads leave less room.
+    # Wide heads leave less room.
+    most = 0 if halves else 128 if value_dim <= 128 else 128 // len(sent)
     stream = KeyStream.of(k, v, shape.columns, dims, consumers)
     refs = _Refs(
         q=q,

@@ -4,7 +4,6 @@ A product over the dims is then the sum of the two blocks' parts, which they swa
 memory. All else runs as for a head of half the size, and both blocks get the same weights.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -30,9 +29,9 @@ def own_dims(x: Ref, width: int) -> Any:
 
 
 class Halves(NamedTuple):
-    """Each consumer has two mailboxes, and must use them in turn.
+    """Each consumer has two mailboxes, and takes turns with them: `send`, and then `whole`.
 
-    Then none is overwritten too early: its reader has sent the other's contents since.
+    So none is overwritten too early: its reader has sent the other's contents since.
     """
 
     mailboxes: Ref
@@ -44,11 +43,11 @@ class Halves(NamedTuple):
         own = mailboxes.of(count, COLUMNS), plgpu.Barrier(num_barriers=count)
         return cls(*own) if is_halved(q.shape[3]) else None
 
-    def swap(self, part: Array, consumer: Array | int, turn: Array | int) -> Callable[[], Array]:
-        """Sends `part` to the other block. The result waits for that one's, and gives the sum."""
-        index = jnp.int32(2 * consumer + (turn & 1))
+    def send(self, part: Array, consumer: Array | int, turn: Array | int) -> Array:
+        """To the other block. Gives `part` back, for `whole`."""
+        index = _mailbox(consumer, turn)
 
-        def send(_: Any, x: Any, mailbox: Memory, barrier: Number, other: Number) -> None:
+        def post(_: Any, x: Any, mailbox: Memory, barrier: Number, other: Number) -> None:
             def of_other(place: Any) -> Any:
                 ptx = "mapa.shared::cluster.u32 $0, $1, $2;"
                 return run(ptx, place, value(other), result_types=threads.word())
@@ -59,30 +58,30 @@ class Halves(NamedTuple):
                 store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
                 ptx = f"{store} [$0 + {n * threads.pitch(mailbox)}], {{$2, $3, $4, $5}}, [$1];"
                 run(ptx, *ends, *threads.elements(pairs[0]), *threads.elements(pairs[1]))
-            run(
-                f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {len(strips) * CHUNK};",
-                value(barrier),
-            )
-
-        def whole() -> Array:
-            plgpu.barrier_wait(self.arrived.at[index])
-            return part + mailboxes.collect(self.mailboxes.at[index])
+            size = len(strips) * CHUNK
+            run(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", value(barrier))
 
         numbers = barriers.address(self.arrived, index), 1 - lax.axis_index("half")
-        inline(send, (MATRIX, REF, NUMBER, NUMBER))(part, self.mailboxes.at[index], *numbers)
-        return whole
+        inline(post, (MATRIX, REF, NUMBER, NUMBER))(part, self.mailboxes.at[index], *numbers)
+        return part
+
+    def whole(self, part: Array, consumer: Array | int, turn: Array | int) -> Array:
+        """Waits for the other block's part, and gives the sum."""
+        index = _mailbox(consumer, turn)
+        plgpu.barrier_wait(self.arrived.at[index])
+        return part + mailboxes.collect(self.mailboxes.at[index])
+
+
+def _mailbox(consumer: Array | int, turn: Array | int) -> Array:
+    return jnp.int32(2 * consumer + (turn & 1))
 
 
 def joined(
-    halves: Halves | None,
-    part: Float[Array, "rows columns"],
-    consumer: Array | int,
-    turn: Array | int = 0,
+    halves: Halves | None, part: Float[Array, "rows columns"], consumer: Array
 ) -> Float[Array, "rows columns"]:
     """A product over all dims. It takes a turn for every `COLUMNS`."""
     if halves is None:
         return part
-    chunks = (part[:, n : n + COLUMNS] for n in range(0, part.shape[1], COLUMNS))
-    return jnp.concatenate(
-        [halves.swap(x, consumer, turn + n)() for n, x in enumerate(chunks)], axis=1
-    )
+    chunks = enumerate(part[:, n : n + COLUMNS] for n in range(0, part.shape[1], COLUMNS))
+    wholes = [halves.whole(halves.send(x, consumer, n), consumer, n) for n, x in chunks]
+    return jnp.concatenate(wholes, axis=1)

@@ -43,9 +43,9 @@ class KeyQueue(NamedTuple):
 
     def post(self, number: Array, count: int, stream_of: StreamOf) -> None:
         """One warp makes a job the block's next. There are `count` of them."""
-        index, rest, last = number, [], jnp.minimum(number, count - 1)
+        index, rest = jnp.minimum(number, count - 1), []
         if self.jobs is not None:
-            index, *rest = (self.jobs[n, last] for n in range(self.jobs.shape[0]))
+            index, *rest = [self.jobs[n, index] for n in range(self.jobs.shape[0])]
         steps = stream_of(jnp.maximum(index, 0), *rest).steps()
         for place, x in enumerate((jnp.where(number < count, index, -1), *rest, steps)):
             self.posted[place] = x
@@ -59,8 +59,11 @@ class KeyQueue(NamedTuple):
         self.turns.acquire(0)
         return lax.axis_size("block") + counters.acquire_add(self.taken, 1)
 
-    def follow(self, stream_of: StreamOf, work: Callable[[QueryStream, Steps], None]) -> None:
-        """For a warpgroup. `work` does a job, and each reader in it calls `release`."""
+    def follow(self, stream_of: StreamOf, work: Callable[[QueryStream, Steps], None]) -> Array:
+        """For a warpgroup. `work` does a job, and each reader in it calls `release`.
+
+        Steps are counted on from job to job. This gives the one after the last.
+        """
 
         def receive(first_step: Array) -> _Numbers:
             self.turns.wait(0)
@@ -71,7 +74,7 @@ class KeyQueue(NamedTuple):
             work(stream_of(*job), Steps(first, first + steps))
             return receive(first + steps & _CYCLE - 1)
 
-        lax.while_loop(lambda numbers: numbers[0] >= 0, do, receive(jnp.int32(0)))
+        return lax.while_loop(lambda numbers: numbers[0] >= 0, do, receive(jnp.int32(0)))[-1]
 
     def release(self) -> None:
         self.turns.release(0)

@@ -63,7 +63,7 @@ class Pipeline:
         return self.buffers[0].shape[-1]
 
     def slot(self, step: Step) -> Any:
-        return step & (self.slots - 1)  # The number of slots is a power of two.
+        return step % self.slots if self.slots.bit_count() > 1 else step & (self.slots - 1)
 
     def acquire(self, step: Step) -> None:
         plgpu.barrier_wait(self.freed.at[self.slot(step)])

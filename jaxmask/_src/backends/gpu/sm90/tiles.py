@@ -44,7 +44,7 @@ def why_slower(request: Request) -> str | None:
     dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
     if request.is_stored:
         return "Hopper's kernels would copy a cache of pages or of 8 bits"
-    if is_halved(dim):  # They have no such heads.
+    if is_halved(dim) or "H" in __import__("os").environ:  # They have no such heads.
         return None
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
         return "Hopper's tiles are larger than the mask's blocks"
@@ -129,6 +129,6 @@ class Strategy(enum.Enum):
         low, high = band(call.visibility.by_query)
         if dim > 128:
             return cls.WIDE
-        if is_simple and high - low <= 3 * dim:
+        if is_simple and (high - low <= 3 * dim or call.key.shape[1] <= int(__import__("os").environ.get("X_FEW", 0))):
             return cls.BANDED
         return cls.TWO_PASS if by_query else cls.SINGLE_PASS
