@@ -241,7 +241,8 @@ def interpreted():
         _swapping(),
         # It cannot reshape a reference.
         mock.patch.object(layout, "bundled", lambda tables: (tables, lambda same: same)),
-        mock.patch.object(combine, "multiprocessors", lambda: 4),
+        # Nor has it a barrier of the whole block. The emulator takes several warpgroups.
+        mock.patch.multiple(combine, multiprocessors=lambda: 4, _MOST_WARPGROUPS=1),
         # A single block takes several items even at small sizes, and needs no atomic counter.
         mock.patch.object(tile_scheduler, "multiprocessors", lambda: 1),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),

@@ -233,21 +233,22 @@ def _runs(
     kinds: Int32[Array, "*lead candidates"], tiles: Int32[Array, "candidates"], most: int
 ) -> tuple[Int32[Array, "*lead runs"], Int32[Array, "*lead runs"], Int32[Array, "*lead"]]:
     """One row tile's run entries, run stops and number of steps."""
-    live = kinds >= 0
+    live, count = kinds >= 0, tiles.shape[0]
+    room = most if is_symbolic(count) else min(count, most)
     beside = jnp.pad(kinds, ((0, 0), (0, 0), (1, 1)), constant_values=-1)
-    starts = jnp.where(live & (kinds != beside[..., :-2]), (tiles << CLAUSE_BITS) | kinds, INT_MAX)
-    ends = jnp.where(live & (kinds != beside[..., 2:]), tiles + 1, INT_MAX)
-    # Sorting moves the marks to the front, in order.
-    entries, stops = lax.sort(jnp.stack([starts, ends]), is_stable=False)
+    is_start, is_end = (live & (kinds != x) for x in (beside[..., :-2], beside[..., 2:]))
+    run = jnp.cumsum(is_start, -1, jnp.int32) - 1
+    # The last place also takes the runs that have none: it keeps their first start and last stop.
+    places = jnp.where(jnp.stack([is_start, is_end]), jnp.minimum(run, room - 1), room)
+    marks = jnp.stack(jnp.broadcast_arrays(INT_MAX - (tiles << CLAUSE_BITS | kinds), tiles + 1))
 
-    if is_symbolic(count := tiles.shape[0]) and count != most:
-        unused = jnp.full((*kinds.shape[:-1], most + 1), INT_MAX, jnp.int32)
-        entries, stops = (jnp.concatenate([x, unused], -1) for x in (entries, stops))
-    if exceeds(count, most) or entries.shape[-1] != count:
-        overflows = (entries[..., most, None] != INT_MAX) & (jnp.arange(most) == most - 1)
-        end = jnp.where(live, tiles + 1, 0).max(-1, keepdims=True)
-        entries = jnp.where(overflows, entries[..., :most] | ALL_CLAUSES, entries[..., :most])
-        stops = jnp.where(overflows, end, stops[..., :most])
-    used = stops != INT_MAX
-    entries, stops = jnp.where(used, entries, 0), jnp.where(used, stops, 0)
+    def collect(places: Array, marks: Array) -> Array:
+        if places.ndim > 1:
+            return jax.vmap(collect)(places, marks)
+        return jnp.zeros(room, jnp.int32).at[places].max(marks, mode="drop")
+
+    starts, stops = collect(places, marks)
+    entries = jnp.where(stops > 0, INT_MAX - starts, 0)
+    overflows = (run[..., -1:] >= room) & (jnp.arange(room, dtype=jnp.int32) == room - 1)
+    entries = jnp.where(overflows, entries | ALL_CLAUSES, entries)
     return entries, stops, (stops - column_tile(entries)).sum(-1, dtype=jnp.int32)

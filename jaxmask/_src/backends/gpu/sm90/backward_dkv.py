@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, opaque_zero, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like, width
 from jaxmask._src.backends.gpu.common.padding import Padding
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
@@ -39,7 +39,6 @@ from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
 
 _WARP = 32
-_NOTICE = int(__import__("os").environ.get("X_NOTICE", 3))  # So many steps before its last load, a block takes its next job.
 
 
 class _Refs(NamedTuple):
@@ -70,11 +69,13 @@ def backward_dkv(
         dq, splits = DqRefs.of(inputs, shape, scoring), SplitSchedule.of(order, block_list, inputs)
         pipelines = QueryPipelines.of(inputs, shape, stages=2, contributors=CONSUMERS + 1)
     else:  # With room for more stages, neither consumer need wait for the other.
-        dq, splits, pipelines = None, None, QueryPipelines.of(inputs, shape, stages=4)
+        is_slim = width(inputs.k.shape[3]) + width(inputs.v.shape[3]) <= 128
+        pipelines = QueryPipelines.of(inputs, shape, stages=4, turns=1 + is_slim)
+        dq, splits = None, None
     refs = _Refs(
         inputs=inputs,
         block_list=block_list,
-        queue=KeyQueue.of(splits, readers=CONSUMERS + 3),
+        queue=KeyQueue.of(splits, CONSUMERS + 1),
         query_padding=Padding.of(visibility.by_query, inputs.q.shape[2], shape.columns),
         key_padding=Padding.of(visibility.by_key, inputs.k.shape[2], shape.rows),
         scoring=laid_out(scoring, shape),
@@ -106,7 +107,7 @@ def backward_dkv(
         specialise(functools.partial(_produce, refs, stream_of, jobs), consume)
 
     jobs = order.size if splits is None else splits.jobs.shape[1]
-    blocks = resident_blocks(jobs)
+    blocks = jobs if __import__('os').environ.get('X_ONCE') else resident_blocks(jobs)
     exact = needs_exact_math(scoring, inputs.q.dtype)
     done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1, exact_math=exact)
     dk, dv = (done.dk, done.dv) if splits is None else splits.fill_in(done.dk, done.dv)
@@ -118,24 +119,22 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
     queue, dq, (own, queries, _) = refs.queue, refs.dq, refs.pipelines
 
     def zero(warp: Array, stream: QueryStream, steps: Steps) -> None:
-        queue.release()
         if dq is not None:
             dq.zeroing.run_ahead(warp, stream, steps.first, dq.accumulated)
 
     def load_queries(stream: QueryStream, steps: Steps) -> None:
         def load(step: Array, visit: Visit) -> None:
-            pl.when(step == jnp.maximum(steps.end - _NOTICE, steps.first))(queue.release)
             stream.load(step, visit, _WARP)
             if dq is not None:
                 dq.zeroing.admit(queries, step)
 
-        pl.when(steps.end == steps.first)(queue.release)
         stream.each_step(load, steps.first)
 
     def load_keys(stream: QueryStream, steps: Steps) -> None:
         pl.when(steps.end > steps.first)(stream.prefetch_own)
-        own.acquire(0)
-        lax.cond(steps.end > steps.first, lambda: stream.load_own(_WARP), lambda: own.skip(0))
+        own.acquire(stream.turn)
+        load, skip = functools.partial(stream.load_own, _WARP), lambda: own.skip(stream.turn)
+        lax.cond(steps.end > steps.first, load, skip)
         queue.post(queue.take(), jobs, stream_of)
 
     def close(step: Array) -> None:
@@ -151,7 +150,7 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
 
     if dq is not None:
         dq.zeroing.prepare()
-    first = functools.partial(queue.post, lax.axis_index("block"), jobs, stream_of)
+    first = functools.partial(queue.post, lax.axis_index("block"), jobs, stream_of, is_first=True)
     plgpu.warp_map(lambda warp: pl.when(warp == 3)(first))
     end = queue.follow(stream_of, work)
     if dq is not None:  # The consumers have contributed to one more step. No barrier may stay open.
@@ -167,11 +166,10 @@ class _Kernel(NamedTuple):
 
     def consume(self, consumer: Array, steps: Steps) -> None:
         refs, item, dq = self.refs, self.stream.item, self._dq_of(consumer)
-        refs.queue.release()
         scorer = Scorer(refs.scoring, item.sequence)
         clear = clearing(refs.key_padding, item.where, item.tile, consumer, refs.meeting)
         kernel = self._replace(span=self._held_span(consumer) if scorer.is_bare else None)
-        clear(*refs.pipelines.own.wait(0))
+        clear(*refs.pipelines.own.wait(self.stream.turn))
 
         def accumulate(dk: Ref, dv: Ref) -> tuple[Visit, Array, Array]:
             step = functools.partial(kernel._step_or_skip, consumer, scorer, dk, dv)
@@ -185,7 +183,7 @@ class _Kernel(NamedTuple):
             finish_sending()
             dq.stage(dq.start(steps.end - 1))
             dq.send(last)
-        refs.pipelines.own.release(0)
+        refs.pipelines.own.release(self.stream.turn)
         self._write(consumer, dk * scorer.scale, dv)
 
     def _held_span(self, consumer: Array) -> ThreadSpan | None:

@@ -34,15 +34,18 @@ class Visit(NamedTuple):
 
 
 class QueryPipelines(NamedTuple):
-    own: Pipeline  # One slot, for the block's keys and values.
+    own: Pipeline  # For the block's keys and values.
     queries: Pipeline  # With their dO, and their statistics.
     visits: Ref  # For each slot of `queries`.
 
     @classmethod
     def of(
-        cls, inputs: BackwardInputs, shape: TileShape, stages: int, contributors: int = 0
+        cls, inputs: BackwardInputs, shape: TileShape, stages: int, contributors: int = 0, turns: int = 1
     ) -> "QueryPipelines":
-        """A step's readers wait for so many `contributors` besides the producer."""
+        """A step's readers wait for so many `contributors` besides the producer.
+
+        There is room for the keys and values of so many `turns`.
+        """
         (keys, queries), (q, k, v, d_out, _) = shape[:2], inputs
 
         def buffers(slots: int, rows: int) -> list[Any]:
@@ -51,7 +54,7 @@ class QueryPipelines(NamedTuple):
 
         streamed = *buffers(stages, queries), plgpu.SMEM((stages, len(STATS), queries), jnp.float32)
         return cls(
-            Pipeline.of(*buffers(1, keys), readers=CONSUMERS, sources=(k, v)),
+            Pipeline.of(*buffers(turns, keys), readers=CONSUMERS, sources=(k, v)),
             Pipeline.of(
                 *streamed, readers=CONSUMERS, sources=(q, d_out), more_writers=contributors
             ),
@@ -65,6 +68,7 @@ class QueryStream(NamedTuple):
     block_list: BlockList
     pipelines: QueryPipelines
     split: Split | None = None  # Of the steps of all those heads together.
+    turn: Array | int = 0  # The step of `own`.
 
     @property
     def own_tokens(self) -> tuple[Any, ...]:
@@ -72,7 +76,9 @@ class QueryStream(NamedTuple):
 
     def own(self, step: Array) -> tuple[Ref, ...]:
         """The block's keys and values, for use in a loop."""
-        return tuple(buffer.at[opaque_zero(step)] for buffer in self.pipelines.own.buffers)
+        own = self.pipelines.own
+        slot = opaque_zero(step) + own.slot(self.turn) if own.slots > 1 else opaque_zero(step)
+        return tuple(buffer.at[slot] for buffer in own.buffers)
 
     def steps(self) -> Array:
         return self._over_heads(lambda *_: None)
@@ -94,7 +100,7 @@ class QueryStream(NamedTuple):
     def load_own(self, copiers: int = 128) -> None:
         """`copiers` threads run this, and the next."""
         own = (Tokens(x, *self.own_tokens) for x in (self.inputs.k, self.inputs.v))
-        self.pipelines.own.fill(0, *own, copiers=copiers)
+        self.pipelines.own.fill(self.turn, *own, copiers=copiers)
 
     def load(self, step: Array, visit: Visit, copiers: int = 128) -> None:
         sequence, inputs, pipelines = self.item.sequence, self.inputs, self.pipelines
