@@ -59,8 +59,10 @@ def explain(*operands, **options):
 WHY_SLOWER = hoppers_tiles.why_slower  # As it is outside the tests.
 HOPPER = "gpu", "9.0"
 OBSTACLES = {
-    "wide_heads": (HOPPER, {"dim": 257}, "at most 256, got 257"),
-    "wide_values": (HOPPER, {"value_dim": 512}, "at most 256, got 512"),
+    "wide_heads": (HOPPER, {"dim": 513}, "at most 256, or 512 .*got 513"),
+    "wide_values": (HOPPER, {"value_dim": 520}, "at most 256, or 512 .*got 520"),
+    "wide_float32": (HOPPER, {"dim": 257, "dtype": "float32"}, "at most 256, or .*got 257"),
+    "wide_elsewhere": (("gpu", "8.0"), {"dim": 257}, "at most 256, or .*got 257"),
     "old_jax": ((*HOPPER, (0, 10, 2)), {}, "pip install -U 'jax>=0.11.2'"),
     "turing": (("gpu", "7.5"), {}, "from Ampere on"),
     "amd": (("gpu", "gfx942"), {}, "NVIDIA"),
@@ -68,7 +70,7 @@ OBSTACLES = {
 }
 
 
-@pytest.mark.parametrize("sizes", [{}, {"dtype": "float16"}, {"dim": 19}, {"dim": 256}], ids=str)
+@pytest.mark.parametrize("sizes", [{}, {"dtype": "float16"}, {"dim": 19}, {"dim": 512}], ids=str)
 @pytest.mark.parametrize("x64", [False, True])
 def test_hopper_gets_the_kernels(pretend, sizes, x64):
     pretend(*HOPPER)
@@ -82,7 +84,7 @@ def test_what_the_kernels_cannot_serve_runs_blockwise(pretend, name):
     pretend(*device)
     report = explain(*operands(**sizes))
     assert report.implementation == "blockwise"
-    assert reason in report.reason
+    assert re.search(reason, report.reason)
 
 
 @pytest.mark.parametrize("asked", ["pallas", "pallas_mma"])
@@ -108,9 +110,11 @@ def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capabilit
 @pytest.mark.parametrize(
     ("T", "S", "dim", "block", "expected"),
     [
-        (197, 197, 64, None, "pallas_mma"),
-        (2048, 2048, 32, None, "pallas_mma"),
-        (4096, 4096, 32, None, "pallas"),
+        (197, 197, 64, None, "pallas"),
+        (4096, 77, 64, None, "pallas_mma"),
+        (49, 49, 128, None, "pallas_mma"),
+        (384, 384, 32, None, "pallas_mma"),
+        (1024, 1024, 32, None, "pallas"),
         (1024, 1024, 128, 64, "pallas_mma"),
         (1024, 1024, 128, 128, "pallas"),
         (1, 256, 64, (1, 128), "pallas"),

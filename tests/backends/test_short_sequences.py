@@ -1,10 +1,9 @@
-"""Calls whose keys fit in one block, which then finishes dQ. Other tests allow it only 64."""
+"""Calls with so few keys that dQ is not summed in memory. Other tests take them for long ones."""
 
 import jax
 import numpy as np
 import pytest
 
-from tests.support import backends
 from tests.support.checks import kernels_only, not_interpreted
 from tests.support.data import holes, normal, with_offsets
 from tests.support.rules import EVERYTHING, causal, from_array, padding, window
@@ -14,8 +13,7 @@ pytestmark = [kernels_only, not_interpreted]
 
 @pytest.fixture(autouse=True)
 def short_as_for_users(implementation, monkeypatch):
-    if not backends.is_portable(implementation):
-        pytest.skip("Hopper leaves such calls to the portable kernels")
+    monkeypatch.setattr("jaxmask._src.backends.gpu.sm90.tiles._FEW_KEYS", 384)
     monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 256)
 
 
@@ -61,3 +59,8 @@ def test_many_queries_are_split_over_blocks(backend):
 def test_offsets_cancel(backend):
     x = with_offsets(backend.inputs(133, 167, dim=32), k=8, v=4)
     backend.assert_gradients_within(0.01, backend.run(x, None), EVERYTHING, x)
+
+
+@pytest.mark.parametrize(("S", "dim"), [(197, 64), (100, 128), (257, 80)])
+def test_blocks_take_several_sequences_in_turn(backend, S, dim):
+    backend.check(EVERYTHING, backend.inputs(S, batch=(35,), heads=4, kv_heads=4, dim=dim))

@@ -76,8 +76,8 @@ FAULTS = {
     ),
     "merged_runs_left_unchecked": Fault(
         "planning/planner.py",
-        "[..., :most] | ALL_CLAUSES",
-        "[..., :most]",
+        "entries | ALL_CLAUSES",
+        "entries",
         "planning/test_planner.py::test_more_runs_than_a_block_list_can_store",
     ),
     "blockwise_backward_without_dropout": Fault(

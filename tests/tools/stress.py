@@ -41,10 +41,10 @@ def _case(implementation, dtype, sizes, rule, function="attention", **options):
 
 
 def cases(implementation="pallas", dtype=jnp.bfloat16):
-    """In bfloat16, where the kernels do not serve `dtype`."""
+    """In bfloat16, where the kernels do not serve `dtype`. Only Hopper's have "halves"."""
     case = functools.partial(_case, implementation, dtype)
     causal, real = rules.causal(), data.holes(3, 777)
-    return {
+    made = {
         "padded": case(
             ((3,), 777, 777, 8, 4, 128, 128),
             causal
@@ -77,7 +77,8 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
         "halves": case(((2,), 203, 301, 2, 1, 512, 320), causal & rules.padding(data.holes(301))),
         "formula": case(
             ((2,), 777, 777, 2, 1, 64, 64),
-            rules.segments(data.documents(300, 5, 472)) & rules.from_fn(lambda b, h, p, r: (p - r) % 3 == 0),
+            rules.segments(data.documents(300, 5, 472))
+            & rules.from_fn(lambda b, h, p, r: (p - r) % 3 == 0),
         ),
         "tables": case(
             ((2,), 131, 270, 2, 1, 64, 64), causal, score_fn=score_mods.both_tables(heads=2)
@@ -88,6 +89,7 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
         ),
         "scores": case(((2,), 259, 391, 2, 1, 64, 64), rules.sliding_window(90), "masked_scores"),
     }
+    return {name: x for name, x in made.items() if name != "halves" or implementation == "pallas"}
 
 
 def main():

@@ -217,11 +217,11 @@ def _misplaced(indices: Array, lengths: Array, capacity: int, ring: bool) -> Boo
     first = max(indices.shape[-1] - SLOT_GROUP, 0)
     slots = jnp.arange(first, indices.shape[-1], dtype=jnp.int32)
     expected = slots < jnp.minimum(lengths, capacity)[..., None]
-    misplaced = ((indices[..., first:] != EMPTY) != expected).any(-1)
+    misplaced = (indices[..., first:] != EMPTY) != expected
     if not ring:  # The first token that a ring loses is its oldest.
-        misplaced |= (lengths > capacity) | (indices[..., 0] == LOST)
+        misplaced |= (lengths > capacity)[..., None] | (indices[..., :1] == LOST)
     # Fused into the write, this read would make XLA copy the indices.
-    return lax.optimization_barrier(misplaced)
+    return lax.optimization_barrier(misplaced.any(-1))
 
 
 @jax.jit

@@ -35,7 +35,7 @@ _WAVES = 16  # With fewer, the last long splits run alone; with more, blocks are
 _THREADS = 128  # A block spreads one query's output over its threads, so the dim is a multiple.
 _LOADS_IN_FLIGHT = 32
 # A warpgroup adds one part after another, so several share out a query's parts if it has many.
-_MOST_WARPGROUPS, _LEAST_PARTS = int(__import__("os").environ.get("X_WG", 8)), 8
+_MOST_WARPGROUPS, _LEAST_PARTS = 8, 8
 
 
 def most_splits(batch: int, blocks_per_sequence: int, tiles: int, resident: int = 1) -> int:

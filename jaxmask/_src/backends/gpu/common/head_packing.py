@@ -31,8 +31,7 @@ class HeadPacking(NamedTuple):
         return self.q_len * self.group
 
     def queries(self, query: Float[Array, "batch T heads dim"]) -> Float[Array, "batch _ rows dim"]:
-        # Copies move groups of 8 rows.
-        return self._pack(query.swapaxes(1, 2), multiple=8 if self.rows < ROWS else ROWS)
+        return self._pack(query.swapaxes(1, 2), multiple=1)
 
     def block_list(self, block_list: BlockList) -> BlockList:
         """For a block list that has all queries in one tile, and takes a group's heads together."""

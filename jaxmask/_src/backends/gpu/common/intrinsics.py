@@ -152,7 +152,7 @@ def low_bytes(x: Int32[Array, "rows columns"]) -> Int8[Array, "rows columns"]:
 def gather_rows(
     table: Ref, indices: Int32[Array, "rows"], width: int
 ) -> Float[Array, "rows width"]:
-    """Rows of a 16-bit matrix in global memory, with zeros past its edge or for a negative index."""
+    """Rows of a 16-bit matrix in global memory. Past its edge, or for a negative index, zeros."""
     shape, columns = (ROWS, width), table.shape[1]
 
     def gather(_: Any, table: Any, indices: Any) -> Any:

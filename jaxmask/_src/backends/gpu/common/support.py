@@ -9,7 +9,7 @@ from jaxmask._src.backends.protocol import Request
 
 WIDEST_HEAD = 256  # For one block. On Hopper, two can share a head.
 MOST_DECODED_QUERIES = 32  # Up to this many queries, the forward pass is the decode kernel's.
-MOST_PADDED_KEYS = 512  # Up to this many, Hopper leaves what it would pad to the portable kernels.
+MOST_SHORT_KEYS = 512  # Above this, Hopper leaves no call to the portable kernels for its shape.
 _OLDEST_JAX = (0, 11, 2)
 
 

@@ -66,7 +66,7 @@ class Portable(Backend):
         has_better, shapes = is_hopper(default_device()), set()
         for dim, itemsize, plain in itertools.product((32, 64, 128, 256), (2, 4), (True, False)):
             heads = Heads.of(dim, dim, itemsize, visibility, plain)
-            is_small = heads.has_small_blocks or heads.keys <= support.MOST_PADDED_KEYS
+            is_small = heads.has_small_blocks or heads.keys <= support.MOST_SHORT_KEYS
             if has_better and itemsize == 2 and dim > 64 and not is_small:
                 continue
             for table in (tiles.forward, tiles.backward_dkv, tiles.backward_dq):

@@ -92,7 +92,7 @@ def backward_dkv(
 
     def body(refs: _Refs) -> None:
         index, split = lax.axis_index("block"), None
-        if splits:
+        if splits and refs.jobs is not None:
             index, *rest = (refs.jobs[n, index] for n in range(4))
             split = splits.split(*rest)
         elif parts > 1:

@@ -25,7 +25,7 @@ from jaxmask._src.core.arrays import tile_count
 from jaxmask._src.planning.block_list import TileShape, part_of
 from jaxmask._src.scores.scoring import Scoring
 
-_RESIDENT_BLOCKS = int(__import__("os").environ.get("X_R", 2))
+_RESIDENT_BLOCKS = 2
 
 
 class _Refs(NamedTuple):

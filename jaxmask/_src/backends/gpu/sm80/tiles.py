@@ -130,8 +130,6 @@ def decode(heads: Heads, room: int) -> Tiling | None:
     if heads.is_narrow and heads.is_light and heads.packed_rows <= 16:
         # One warp would take longer to widen 8 bits than memory to bring them.
         options = [Tiling(1, 1, columns, 2, ways=4) for columns in (128, 64)]
-        if "X_C" in (E := __import__("os").environ):
-            return Tiling(1, 1, int(E["X_C"]), int(E["X_S"]), ways=4)
 
     def needs(x: Tiling) -> int:
         return heads.room(decoded_rows(heads.packed_rows), heads.dim) + heads.streamed_room(x)

@@ -30,7 +30,7 @@ class Hopper(Backend):
         return tiles.forward_tile(max(dim, value_dim), kind)[0]
 
     def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
-        """All but those for decoding, `jvp` and scores."""
+        """All but those for decoding, `jvp`, scores and heads above 256 dims."""
         kinds = [Kind.of(visibility, n, plain) for n in (1, 2, 3, 4) for plain in (True, False)]
         shapes = {tiles.backward_dq_tile(kind)[0] for kind in kinds}
         for dim in (64, 128, 256):

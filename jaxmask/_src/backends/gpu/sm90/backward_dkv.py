@@ -26,11 +26,11 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler, resid
 from jaxmask._src.backends.gpu.sm90 import dq_zeroing
 from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm90.dq_mma import DqMma, DqRefs
-from jaxmask._src.backends.gpu.sm90.key_queue import KeyQueue, StreamOf
+from jaxmask._src.backends.gpu.sm90.key_queue import Jobs, KeyQueue, do_all
 from jaxmask._src.backends.gpu.sm90.key_stream import Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import finish_sending
 from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream, Visit
-from jaxmask._src.backends.gpu.sm90.tiles import Strategy
+from jaxmask._src.backends.gpu.sm90.tiles import Strategy, stays_resident
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, clearing, meet, specialise
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
@@ -44,7 +44,8 @@ _WARP = 32
 class _Refs(NamedTuple):
     inputs: BackwardInputs
     block_list: BlockList
-    queue: KeyQueue
+    listed: Ref | None  # The jobs of a `SplitSchedule`.
+    queue: KeyQueue | None
     query_padding: Padding | None
     key_padding: Padding | None
     scoring: Scoring
@@ -72,10 +73,15 @@ def backward_dkv(
         is_slim = width(inputs.k.shape[3]) + width(inputs.v.shape[3]) <= 128
         pipelines = QueryPipelines.of(inputs, shape, stages=4, turns=1 + is_slim)
         dq, splits = None, None
+    listed = splits and splits.jobs
+    blocks = count = order.size if listed is None else listed.shape[1]
+    if stays_resident(inputs.q, inputs.k, shape, strategy):
+        blocks = resident_blocks(count)
     refs = _Refs(
         inputs=inputs,
         block_list=block_list,
-        queue=KeyQueue.of(splits, CONSUMERS + 1),
+        listed=listed,
+        queue=KeyQueue.of(listed, CONSUMERS + 1) if blocks < count else None,
         query_padding=Padding.of(visibility.by_query, inputs.q.shape[2], shape.columns),
         key_padding=Padding.of(visibility.by_key, inputs.k.shape[2], shape.rows),
         scoring=laid_out(scoring, shape),
@@ -101,20 +107,19 @@ def backward_dkv(
             def work(stream: QueryStream, steps: Steps) -> None:
                 _Kernel(refs, stream, operands, strategy).consume(consumer, steps)
 
-            refs.queue.follow(stream_of, work)
+            do_all(jobs, refs.queue, work)
             finish_sending()
 
-        specialise(functools.partial(_produce, refs, stream_of, jobs), consume)
+        jobs = Jobs(count, refs.listed, stream_of)
+        specialise(functools.partial(_produce, refs, jobs), consume)
 
-    jobs = order.size if splits is None else splits.jobs.shape[1]
-    blocks = jobs if __import__('os').environ.get('X_ONCE') else resident_blocks(jobs)
     exact = needs_exact_math(scoring, inputs.q.dtype)
     done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1, exact_math=exact)
     dk, dv = (done.dk, done.dv) if splits is None else splits.fill_in(done.dk, done.dv)
     return done.dq and done.dq.accumulated, dk, dv
 
 
-def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
+def _produce(refs: _Refs, jobs: Jobs) -> None:
     """Two warps zero dQ, one loads the queries, and the last loads the keys and takes the jobs."""
     queue, dq, (own, queries, _) = refs.queue, refs.dq, refs.pipelines
 
@@ -135,7 +140,8 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
         own.acquire(stream.turn)
         load, skip = functools.partial(stream.load_own, _WARP), lambda: own.skip(stream.turn)
         lax.cond(steps.end > steps.first, load, skip)
-        queue.post(queue.take(), jobs, stream_of)
+        if queue is not None:
+            queue.post_next(jobs)
 
     def close(step: Array) -> None:
         for act in (queries.acquire, queries.skip, queries.contribute):
@@ -150,9 +156,7 @@ def _produce(refs: _Refs, stream_of: StreamOf, jobs: int) -> None:
 
     if dq is not None:
         dq.zeroing.prepare()
-    first = functools.partial(queue.post, lax.axis_index("block"), jobs, stream_of, is_first=True)
-    plgpu.warp_map(lambda warp: pl.when(warp == 3)(first))
-    end = queue.follow(stream_of, work)
+    end = do_all(jobs, queue, work)
     if dq is not None:  # The consumers have contributed to one more step. No barrier may stay open.
         plgpu.warp_map(lambda warp: pl.when(warp == 2)(lambda: close(end)))
 

@@ -118,7 +118,11 @@ class _Kernel(NamedTuple):
             """Each part is sent a step early, as it is long on its way."""
 
             def send(step: Array) -> Array:
-                pl.when(step < steps)(lambda: queries.wait(step) and None)
+
+                @pl.when(step < steps)
+                def _() -> None:
+                    queries.wait(step)
+
                 return halves.send(multiply(step), consumer, step)
 
             def advance(step: Array, part: Array) -> Array:

@@ -129,7 +129,8 @@ class _Kernel(NamedTuple):
             finished = joined(halves, plgpu.wgmma_accumulator_load(products, wait_n=1), consumer)
             sent = halves and halves.send(d_weights[...], consumer, 1)
             _, slopes = gradient.weigh(finished, mask, level, is_shifted)
-            centred = (halves.whole(sent, consumer, 1) if halves else d_weights[...]) + minus_delta
+            whole = halves.whole(sent, consumer, 1) if halves and sent is not None else None
+            centred = (d_weights[...] if whole is None else whole) + minus_delta
             values.release(step)
             if refs.staging is not None:
                 own.release(share.slot, when=step == steps.end - 1)

@@ -1,4 +1,4 @@
-"""Counters in global memory, for a single warp. Call these through the module, as with `intrinsics`.
+"""Counters in global memory, for one warp. Call these through the module, as with `intrinsics`.
 
 They can hand memory that TMA has written to another block's TMA. That goes through the async proxy,
 and a counter through the generic one, so each side needs a proxy fence as well.

@@ -56,6 +56,7 @@ def decode(inputs: Inputs) -> Attended:
     shape = decode_tile(q_len, heads // kv_heads, dim, value_dim)
     call, width = PackedCall.of(inputs, shape), shape.columns
     packing, q = call.packing, pad_axis(call.q, 3, blocks * dim)
+    q = pad_axis(q, 2, round_up(packing.rows, 8 if packing.rows < ROWS else ROWS))  # For TMA.
 
     row_tiles = tile_count(q.shape[2], ROWS)
     splits = most_splits(batch, blocks * kv_heads * row_tiles, tile_count(k.shape[1], width))

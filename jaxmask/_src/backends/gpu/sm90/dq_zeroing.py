@@ -41,7 +41,9 @@ class ZeroingWarps(NamedTuple):
         plgpu.commit_smem()
         self.ready.release_all()
 
-    def run_ahead(self, warp: Array, stream: QueryStream, first: Array, sums: DqAccumulator) -> None:
+    def run_ahead(
+        self, warp: Array, stream: QueryStream, first: Array, sums: DqAccumulator
+    ) -> None:
         def zero(step: Array, visit: Visit) -> None:
             @pl.when(step & (WARPS - 1) == warp)
             def _() -> None:

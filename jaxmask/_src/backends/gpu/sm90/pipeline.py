@@ -17,7 +17,7 @@ Step: TypeAlias = Array | int
 
 
 def staging_for(
-    x: Float[Array, "batch tokens heads dim"], width: int, consumers: int, most: int
+    x: Float[Any, "batch tokens heads dim"], width: int, consumers: int, most: int
 ) -> Any:
     """For each consumer, room for whole rows of `x`, or for even chunks of `most` columns."""
     if most == 0 or tokens.is_ragged(x, ROWS, width):

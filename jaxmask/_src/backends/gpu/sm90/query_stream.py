@@ -40,7 +40,12 @@ class QueryPipelines(NamedTuple):
 
     @classmethod
     def of(
-        cls, inputs: BackwardInputs, shape: TileShape, stages: int, contributors: int = 0, turns: int = 1
+        cls,
+        inputs: BackwardInputs,
+        shape: TileShape,
+        stages: int,
+        contributors: int = 0,
+        turns: int = 1,
     ) -> "QueryPipelines":
         """A step's readers wait for so many `contributors` besides the producer.
 
@@ -105,7 +110,10 @@ class QueryStream(NamedTuple):
     def load(self, step: Array, visit: Visit, copiers: int = 128) -> None:
         sequence, inputs, pipelines = self.item.sequence, self.inputs, self.pipelines
         queries = self.block_list.shape.columns
-        rows, slot = pl.ds(column_tile(visit.entry) * queries, queries), pipelines.queries.slot(step)
+        rows, slot = (
+            pl.ds(column_tile(visit.entry) * queries, queries),
+            pipelines.queries.slot(step),
+        )
         pipelines.queries.acquire(step)
         pipelines.visits[slot, 0], pipelines.visits[slot, 1] = visit
         stats = inputs.stats.at[sequence, visit.head, :, rows]

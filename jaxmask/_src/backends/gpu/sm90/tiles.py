@@ -4,9 +4,11 @@ import enum
 import math
 from typing import NamedTuple
 
+from jaxtyping import Array
+
 from jaxmask._src.backends.gpu.common.support import (
     MOST_DECODED_QUERIES,
-    MOST_PADDED_KEYS,
+    MOST_SHORT_KEYS,
     is_halved,
     needs_small_tiles,
 )
@@ -35,6 +37,7 @@ class Kind(NamedTuple):
 
 
 LONG = 4096
+_FEW_KEYS = 384
 # Each consumer skips the tiles that its 64 keys lie outside of, so short ones leave more to skip.
 BANDED_TILE = TileShape(128, 64, by_key=True)
 
@@ -44,14 +47,14 @@ def why_slower(request: Request) -> str | None:
     dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
     if request.is_stored:
         return "Hopper's kernels would copy a cache of pages or of 8 bits"
-    if is_halved(dim) or "H" in __import__("os").environ:  # They have no such heads.
+    if is_halved(dim):  # They have no such heads.
         return None
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
         return "Hopper's tiles are larger than the mask's blocks"
-    # The most keys up to which the portable kernels win. Padded queries cost Hopper ten copies.
-    is_ragged = request.q_len % 8 != 0 or request.q_len < 128
-    is_padded = is_ragged or any(n < 64 or n % 32 for n in (request.dim, request.value_dim))
-    most_keys = 2048 if dim <= 32 else MOST_PADDED_KEYS if is_padded else 128 if dim <= 64 else 0
+    # The most keys up to which the portable kernels win. Here a head has 64 dims or more, and a
+    # tile 128 queries.
+    is_half_empty = dim <= 32 or request.q_len <= 64
+    most_keys = MOST_SHORT_KEYS if is_half_empty else 128 if dim <= 64 else 64
     if not is_decoding and request.kv_len <= most_keys:
         return "Hopper's tiles are larger than the heads or the sequence"
     return None
@@ -129,6 +132,21 @@ class Strategy(enum.Enum):
         low, high = band(call.visibility.by_query)
         if dim > 128:
             return cls.WIDE
-        if is_simple and (high - low <= 3 * dim or call.key.shape[1] <= int(__import__("os").environ.get("X_FEW", 0))):
+        # With more queries, so few tiles of keys need the splits that a single pass has.
+        is_short = call.key.shape[1] <= _FEW_KEYS and _queries_for_a_key(*call[:2]) <= LONG
+        if is_simple and (high - low <= 3 * dim or is_short):
             return cls.BANDED
         return cls.TWO_PASS if by_query else cls.SINGLE_PASS
+
+
+def stays_resident(q: Array, k: Array, shape: TileShape, strategy: Strategy) -> bool:
+    """Whether a block of backward dKV takes one tile of keys after another, to hide their starts.
+
+    It takes the next as it begins one. If they are long and uneven, neighbours then run far apart
+    in time, and share nothing in L2.
+    """
+    return strategy is Strategy.BANDED or _queries_for_a_key(q, k) <= 16 * shape.columns
+
+
+def _queries_for_a_key(q: Array, k: Array) -> int:
+    return q.shape[1] * q.shape[2] // k.shape[2]

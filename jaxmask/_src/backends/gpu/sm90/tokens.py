@@ -1,7 +1,7 @@
 """Tiles of tokens, on their way between global and shared memory.
 
-Pallas's TMA moves whole groups of 8 tokens, and heads that fill their buffers. An array of any other
-shape is *ragged*. It needs no padded copy: inline TMA loads what it can, threads load the rest with
+Pallas's TMA moves whole groups of 8 tokens, and heads that fill their buffers. Any other array is
+*ragged*. It needs no padded copy: inline TMA loads what it can, threads load the rest with
 cp.async, and results are stored from registers.
 """
 
@@ -21,7 +21,15 @@ from jaxtyping import Array, Float
 from jaxmask._src.backends.gpu.common import global_rows, threads
 from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.intrinsics import INPUT, inline, run, thread_in_block
-from jaxmask._src.backends.gpu.common.threads import CHUNK, NUMBER, Memory, Number, address, pitch, value
+from jaxmask._src.backends.gpu.common.threads import (
+    CHUNK,
+    NUMBER,
+    Memory,
+    Number,
+    address,
+    pitch,
+    value,
+)
 from jaxmask._src.backends.gpu.sm90 import barriers
 from jaxmask._src.backends.gpu.sm90.halves import own_dims
 
@@ -131,7 +139,9 @@ def start_cp_async(
                 is_absent = (first + row >= length - down) | (byte >= dim * size - across)
                 ends = f"[$0 + {ahead}], [$1 + {down * pitch(source) + across}]"
                 ptx = f"cp.async.{kind}.shared.global {ends}, {chunk}, $2;"
-                threads.run_if(row < rows if step > rows else None, ptx, to, start, value(is_absent))
+                threads.run_if(
+                    row < rows if step > rows else None, ptx, to, start, value(is_absent)
+                )
         run("cp.async.mbarrier.arrive.shared.b64 [$0];", value(barrier))
 
     types = INPUT, plgpu.RefType(transforms), NUMBER, NUMBER
