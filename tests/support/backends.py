@@ -39,6 +39,11 @@ def without_gpu(name):
     return interpreted()
 
 
+def no_handing_over():
+    """Hopper's kernels keep the calls on which the portable ones are faster."""
+    return mock.patch("jaxmask._src.backends.gpu.sm90.tiles.why_slower", lambda _: None)
+
+
 @contextlib.contextmanager
 def always_tiled():
     """Treats short sequences as long ones: in large tiles, and with no bits that they can spare."""
@@ -48,7 +53,7 @@ def always_tiled():
         mock.patch("jaxmask._src.masks.arbitrary._MOST_STORED_PAIRS", 0),
         mock.patch("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 64),
         mock.patch("jaxmask._src.backends.gpu.sm90.tiles._FEW_KEYS", 0),
-        mock.patch("jaxmask._src.backends.gpu.sm90.tiles.why_slower", lambda _: None),
+        no_handing_over(),
     ):
         yield
 

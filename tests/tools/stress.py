@@ -7,6 +7,7 @@ buffer needs an allocation of its own, or an overrun would go unseen:
 """
 
 import argparse
+import dataclasses
 import faulthandler
 import functools
 import re
@@ -72,7 +73,9 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
             ((5,), 203, 197, 4, 2, 40, 56),
             rules.padding(data.holes(5, 197), q_valid=np.arange(203) < 50 * np.arange(5)[:, None]),
         ),
-        "few-keys": case(((70,), 197, 197, 2, 2, 64, 64), rules.EVERYTHING),
+        "few-keys": dataclasses.replace(
+            case(((70,), 197, 197, 2, 2, 64, 64), rules.EVERYTHING), is_tiled=False
+        ),
         "whole-groups": case(((3,), 1000, 1000, 8, 8, 128, 128), causal),
         "halves": case(((2,), 203, 301, 2, 1, 512, 320), causal & rules.padding(data.holes(301))),
         "formula": case(

@@ -13,7 +13,8 @@ from tests.support.backends import needs_cuda, serves
 from tests.tools.fuzz.masks import Masks, pick
 
 MOST_PAIRS = 600_000  # Over the batch and the heads. It bounds the oracle's time.
-DIMS = (1, 3, 8, 19, 32, 48, 64, 64, 64, 80, 96, 100, 128, 128, 128, 129, 160, 192, 256)
+DIMS = (1, 3, 8, 19, 32, 40, 64, 64, 64, 72, 96, 100, 128, 128, 128, 129, 160, 192, 256)
+WIDE_DIMS = (257, 320, 384, 500, 512)
 
 
 class Sizes(NamedTuple):
@@ -100,9 +101,7 @@ def draw(seed, number, implementation=None, longest=700, *, with_trained=False):
 def _varied(rng, case):
     is_jvp = case.function == "attention" and not case.is_banded and rng.random() < 0.15
     function = "tangents" if is_jvp else case.function
-    # Hopper's kernels would leave a short call to the portable ones.
-    is_tiled = case.implementation == "pallas" or rng.random() < 0.6
-    return replace(case, function=function, is_tiled=is_tiled)
+    return replace(case, function=function, is_tiled=rng.random() < 0.6)
 
 
 def _call(rng, implementation, longest):
@@ -110,6 +109,8 @@ def _call(rng, implementation, longest):
     half, is_half = pick(rng, jnp.bfloat16, jnp.float16), rng.random() < 0.4
     implementation = implementation or usual
     sizes = _sizes(rng, longest)
+    if needs_cuda(implementation) and serves(implementation, half, 512) and rng.random() < 0.1:
+        sizes = sizes._replace(dim=pick(rng, *WIDE_DIMS), value_dim=pick(rng, *WIDE_DIMS, 64))
     is_half |= not serves(implementation, np.float32, max(sizes.dim, sizes.value_dim))
     dtype = half if is_half else np.float32
     if needs_cuda(implementation) and max(sizes.dim, sizes.value_dim) <= 128 and rng.random() < 0.2:

@@ -1,6 +1,5 @@
 """Runs a case as one program, and judges its results by the oracle's."""
 
-import contextlib
 import functools
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 
 import jaxmask as jm
 from tests.support import oracle
-from tests.support.backends import always_tiled, needs_cuda
+from tests.support.backends import always_tiled, needs_cuda, no_handing_over
 from tests.support.checks import directions, dropout_pattern, with_gradients, with_tangents
 from tests.support.compiling import quick_jit
 from tests.tools.fuzz import noise
@@ -43,7 +42,7 @@ def program(case):
     traced = {name: x for name, x in case.options.items() if name not in fixed}
 
     def run(x, mask, traced):
-        with always_tiled() if case.is_tiled else contextlib.nullcontext():
+        with always_tiled() if case.is_tiled else no_handing_over():
             return results(x, mask, traced)
 
     def results(x, mask, traced):
