@@ -1,6 +1,7 @@
 """Draws the training cases of `python -m benchmarks --json` as an SVG for light and dark pages."""
 
 import argparse
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,21 +40,30 @@ Row = dict[str, Any]
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path, help="the JSON")
+    parser.add_argument("results", type=Path, nargs="+", help="JSON files, from one kind of card")
     parser.add_argument("chart", type=Path, help="the SVG to write")
     args = parser.parse_args(argv)
     try:
         with matplotlib.rc_context(_STYLE):
-            figure = draw(json.loads(args.results.read_text()))
+            figure = draw(*(json.loads(path.read_text()) for path in args.results))
             figure.savefig(args.chart, format="svg", transparent=True, metadata={"Date": None})
     except (OSError, ValueError) as error:
         parser.error(str(error))
     except (KeyError, TypeError):
-        parser.error(f"{args.results} is not from `python -m benchmarks --json`.")
+        parser.error(
+            f"{' or '.join(map(str, args.results))} is not from `python -m benchmarks --json`."
+        )
 
 
-def draw(results: dict[str, Any]) -> Figure:
-    rows = [row for row in results["cases"] if all(row.get("teraflops", {None: None}).values())]
+def draw(*runs: dict[str, Any]) -> Figure:
+    """A line parts each run's cases from the next's."""
+    if len(devices := {run["device"] for run in runs}) > 1:
+        raise ValueError(f"the results must be from one kind of card, got {sorted(devices)}.")
+    groups = [
+        [row for row in run["cases"] if all(row.get("teraflops", {None: None}).values())]
+        for run in runs
+    ]
+    rows = [row for group in groups for row in group]
     if not rows:
         raise ValueError("the results hold no training case that jaxmask ran.")
     peers = [name for name in _PEERS if any(_rate(row, name, "forward") for row in rows)]
@@ -61,11 +71,13 @@ def draw(results: dict[str, Any]) -> Figure:
     panels = figure.subplots(1, len(PASSES), sharex=True, sharey=True)
     for panel, which in zip(panels, PASSES, strict=True):
         _draw_pass(panel, rows, peers, which)
+        for end in itertools.accumulate(map(len, groups[:-1])):
+            panel.axhline(end - 0.5, color=_INK, linewidth=0.8)
     panels[0].set_yticks(range(len(rows)), [row["case"]["name"] for row in rows])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     handles = [panels[0].containers[0], *panels[0].lines[: len(peers)]]
     figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
-    caption = f"TFLOP/s over visible pairs, on an {results['device']}"
+    caption = f"TFLOP/s over visible pairs, on an {devices.pop()}"
     if any(_is_wrong(row, name, which) for row in rows for name in peers for which in PASSES):
         caption += ". A ring marks a wrong result."
     figure.supxlabel(caption, fontsize="medium")

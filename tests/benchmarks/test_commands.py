@@ -110,6 +110,18 @@ def test_the_chart_shows_the_training_cases_and_the_peers_that_ran(tmp_path):
     assert forward.lines[0].get_xdata()[0] == pytest.approx(forward.patches[0].get_width() / 2)
 
 
+@pytest.mark.slow
+def test_the_chart_joins_runs_of_one_card():
+    pytest.importorskip("matplotlib")
+    from benchmarks import chart
+
+    results = json.loads(report.to_json(OUTCOMES))
+    once, twice = (len(chart.draw(*[results] * n).axes[0].patches) for n in (1, 2))
+    assert twice == 2 * once
+    with pytest.raises(ValueError, match="one kind of card"):
+        chart.draw(results, results | {"device": "another"})
+
+
 def test_a_decoding_case_is_checked_and_timed_in_each_way(tmp_path, monkeypatch, quick_backend):
     def two_ways(case):
         unmasked = Contender(lambda *args: jax.nn.dot_product_attention(*args[:3]), dict)
