@@ -119,6 +119,9 @@ def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capabilit
         (1024, 1024, 128, 128, "pallas"),
         (1, 256, 64, (1, 128), "pallas"),
         (1024, 1024, 64, None, "pallas"),
+        (1024, 1024, 288, None, "pallas"),
+        (1, 4096, 320, None, "pallas"),
+        (1, 4096, 288, None, "blockwise"),
     ],
 )
 def test_hopper_leaves_small_shapes_to_the_portable_kernels(pretend, T, S, dim, block, expected):
@@ -133,6 +136,11 @@ def test_hopper_leaves_small_shapes_to_the_portable_kernels(pretend, T, S, dim, 
             T * block,
             0,
         )
+
+
+def test_a_wide_head_does_not_hide_another_obstacle(pretend):
+    pretend(*HOPPER, (0, 10, 2))
+    assert "jax 0.11.2 or later" in explain(*operands(dim=512)).reason
 
 
 def test_the_highest_precision_keeps_float32_out_of_the_kernels(pretend):

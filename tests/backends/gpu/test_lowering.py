@@ -13,8 +13,10 @@ if jax.__version_info__ < (0, 11, 2):  # Before the cases are made, which takes 
     pytest.skip("the kernels need jax 0.11.2", allow_module_level=True)
 
 
-@pytest.mark.parametrize("name", stress.cases())
-@pytest.mark.parametrize("family", stress.KERNELS)
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [(family, name) for family in stress.KERNELS for name in stress.cases(family)],
+)
 def test_ragged_shapes_lower(family, name):
     dtype = "float32" if name in ("window", "every-option") else "bfloat16"
     function, arguments = trial.program(stress.cases(family, np.dtype(dtype))[name])

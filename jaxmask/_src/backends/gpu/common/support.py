@@ -30,9 +30,6 @@ def needs_small_tiles(block_side: int) -> bool:
 def why_not(request: Request, widest: int = WIDEST_HEAD) -> str | None:
     if request.is_symbolic:
         return "the kernels need sizes that are numbers, got symbolic ones"
-    if (dim := max(request.dim, request.value_dim)) > widest:
-        on_hopper = f"or {2 * WIDEST_HEAD} in 16 bits on Hopper, without pages"
-        return f"the kernels need head dims of at most {WIDEST_HEAD}, {on_hopper}, got {dim}"
     if jax.__version_info__ < _OLDEST_JAX:
         needed = ".".join(map(str, _OLDEST_JAX))
         python = "" if sys.version_info >= (3, 12) else "move to Python 3.12 or later, and "
@@ -40,6 +37,18 @@ def why_not(request: Request, widest: int = WIDEST_HEAD) -> str | None:
             f"the kernels need jax {needed} or later, got {jax.__version__}: "
             f"{python}run `pip install -U 'jax>={needed}'`"
         )
+    if obstacle := _why_not_the_score_fn(request):
+        return obstacle
+    if (dim := max(request.dim, request.value_dim)) > widest:
+        return (
+            f"the kernels need head dims of at most {WIDEST_HEAD}, or {2 * WIDEST_HEAD} in 16 bits "
+            f"on Hopper (without pages; to decode, two multiples of 64 above {WIDEST_HEAD}), "
+            f"got {dim}"
+        )
+    return None
+
+
+def _why_not_the_score_fn(request: Request) -> str | None:
     if request.score_fn is None:
         return None
     from jaxmask._src.backends.gpu.common.fusing import why_not_fusible

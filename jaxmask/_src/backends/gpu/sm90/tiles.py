@@ -47,8 +47,10 @@ def why_slower(request: Request) -> str | None:
     dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
     if request.is_stored:
         return "Hopper's kernels would copy a cache of pages or of 8 bits"
-    if is_halved(dim):  # They have no such heads.
-        return None
+    if is_halved(dim):  # They have no such heads, so this leaves the call to blockwise.
+        is_padded = any(n % 64 or not is_halved(n) for n in (request.dim, request.value_dim))
+        is_copied = is_padded and is_decoding and request.kv_len > MOST_SHORT_KEYS
+        return "Hopper's kernels would copy the cache at every step" if is_copied else None
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
         return "Hopper's tiles are larger than the mask's blocks"
     # The most keys up to which the portable kernels win. Here a head has 64 dims or more, and a
