@@ -81,6 +81,7 @@ class Copy(NamedTuple):
         slots, dim = self.source.shape
         length = self.pages.table.shape[0] * self.page_size if self.pages else slots
         width = dim * self.source.dtype.itemsize
+        hint = "" if self.scales is None else ".L2::128B"  # 8 bits are read 4% faster with it.
 
         def copy(_: Any, own: Any, tile: Memory, first: Number, may_have_padding: Number) -> None:
             source, real, pages = own
@@ -96,7 +97,8 @@ class Copy(NamedTuple):
                         may_end = across + share.acrosses.step > width
                         is_beyond = [byte >= width - across] * may_end
                         to = target, down * pitch(tile) + across + ahead
-                        _start_chunk(to, (of[0], of[1] + across), self.chunk, is_absent + is_beyond)
+                        ends = to, (of[0], of[1] + across)
+                        _start_chunk(*ends, self.chunk, is_absent + is_beyond, hint)
 
         inputs = self.source, self.real, self.pages
         types = jax.tree.map(lambda _: INPUT, inputs, is_leaf=_is_ref), REF, NUMBER, NUMBER
@@ -129,11 +131,12 @@ def _start_chunk(
     of: tuple[Register, int],
     size: int,
     is_absent: list[Number],
+    hint: str,
 ) -> None:
     """Each end is a pointer and an offset. With any reason for absence, it gives zeros."""
     zeroing = [value(functools.reduce(or_, is_absent))] if is_absent else []
     kind = "cg" if size == CHUNK else "ca"
-    ptx = f"cp.async.{kind}.shared.global [$0 + {to[1]}], [$1 + {of[1]}], {size}"
+    ptx = f"cp.async.{kind}.shared.global{hint} [$0 + {to[1]}], [$1 + {of[1]}], {size}"
     run(ptx + (", $2;" if zeroing else ";"), to[0], of[0], *zeroing)
 
 
