@@ -242,6 +242,8 @@ def _occurrences(
             lambda x, y: (jnp.minimum(x[0], y[0]), jnp.maximum(x[1], y[1]), x[2] + y[2]),
             (0,),
         )
+        # A caller that dropped the count would get a second reduction.
+        first, last, count = lax.optimization_barrier((first, last, count))
         return first.clip(max=columns)[None], last[None], (count > last - first)[None]
     # Only the two ends of a run of equal ids write, so that few writes contend for a slot.
     starts = (column_ids != jnp.roll(column_ids, 1)) | (index == 0)
