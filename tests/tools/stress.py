@@ -90,7 +90,7 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
         "decode": case(
             ((3,), 3, 2345, 10, 2, 128, 128), rules.padding(kv_lengths=np.array([0, 2345, 1111]))
         ),
-        "long-decode": case(((1,), 1, 9001, 4, 1, 64, 64), rules.sliding_window(8500)),
+        "long-decode": case(((1,), 1, 8201, 4, 1, 64, 64), rules.sliding_window(8100)),
         "scores": case(((2,), 259, 391, 2, 1, 64, 64), rules.sliding_window(90), "masked_scores"),
     }
     return {name: x for name, x in made.items() if name != "halves" or implementation == "pallas"}
