@@ -162,7 +162,7 @@ FAULTS = {
         "backends/gpu/sm90/pipeline.py",
         "        finish_sending()\n",
         "",
-        "backends/test_shapes.py::test_ragged_last_tile[pallas-129]",
+        "backends/test_shapes.py::test_lengths_that_end_with_a_group_of_eight[pallas-136-200-64-64]",
     ),
     "no_wait_for_padding_to_be_cleared": Fault(
         "backends/gpu/sm90/warpgroups.py",

@@ -73,6 +73,11 @@ class SharedMemory:
         return items[index]
 
     def write(self, threads, addresses, values):
+        """A warpgroup stores a scalar from all its threads at once, which counts as one write."""
+        is_new = np.ones(len(threads), bool)
+        is_new[1:] = (np.diff(addresses) != 0) | (np.diff(threads // 128) != 0)
+        is_new[1:] |= values[1:] != values[:-1]
+        threads, addresses, values = threads[is_new], addresses[is_new], values[is_new]
         items, index = self._used(threads, addresses, values.itemsize, is_write=True)
         items[index] = values
 

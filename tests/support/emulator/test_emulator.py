@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import backends, data
 from tests.support.emulator import machine
-from tests.support.emulator.memory import Fault, GlobalMemory
+from tests.support.emulator.memory import Fault, GlobalMemory, SharedMemory
 from tests.support.emulator.program import Program
 
 # Two warps copy 16 bytes a thread, and each writes out what the other has copied.
@@ -94,3 +94,10 @@ def test_mosaics_own_ldmatrix_and_mma():
     a, b = data.normal(2, 64, 64, dtype=jnp.bfloat16)
     with backends.without_gpu("pallas_mma"):
         np.testing.assert_allclose(jax.jit(kernel)(a, b), np.float32(a) @ np.float32(b), atol=1e-4)
+
+
+def test_warps_may_store_to_one_word_only_if_they_agree():
+    threads, word = np.arange(128), np.zeros(128, int)
+    SharedMemory(1, 128, 16).write(threads, word, np.full(128, 7, np.int32))
+    with pytest.raises(Fault, match="race"):
+        SharedMemory(1, 128, 16).write(threads, word, np.int32(threads // 32))
