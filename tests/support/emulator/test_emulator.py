@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import backends, data
+from tests.support import backends, cards, data
 from tests.support.emulator import machine
 from tests.support.emulator.memory import Fault, GlobalMemory, SharedMemory
 from tests.support.emulator.program import Program
@@ -65,6 +65,9 @@ def test_a_copy_lands_only_at_its_wait():
 
 
 @pytest.mark.emulator
+@pytest.mark.skipif(
+    cards.ARCHITECTURE >= 90, reason="Mosaic would use stmatrix, unlike the kernels"
+)
 def test_mosaics_own_ldmatrix_and_mma():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
