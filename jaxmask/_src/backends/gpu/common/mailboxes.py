@@ -17,7 +17,7 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     run,
     thread_in_block,
 )
-from jaxmask._src.backends.gpu.common.threads import CHUNK, Memory, address, pitch
+from jaxmask._src.backends.gpu.common.threads import CHUNK, Memory, Register, address, pitch
 
 
 def of(count: int, columns: int) -> Any:
@@ -25,11 +25,16 @@ def of(count: int, columns: int) -> Any:
     return plgpu.SMEM((count, columns // LANES, ROWS * LANES), jnp.float32)
 
 
+def own_place(mailbox: Memory) -> Register:
+    """In inline code: a thread's address in the first strip."""
+    return address(mailbox, 0, (thread_in_block() & 127) * CHUNK)
+
+
 def post(x: Float[Array, "rows columns"], mailbox: Ref) -> None:
     """For `collect`, in the same thread of another warpgroup."""
 
     def store(_: Any, x: Any, mailbox: Memory) -> None:
-        own = address(mailbox, 0, (thread_in_block() & 127) * CHUNK)
+        own = own_place(mailbox)
         for n, pairs in enumerate(x.registers.reshape(-1, 2)):
             ptx = f"st.shared.v4.f32 [$0 + {n * pitch(mailbox)}], {{$1, $2, $3, $4}};"
             run(ptx, own, *threads.elements(pairs[0]), *threads.elements(pairs[1]))
@@ -41,7 +46,7 @@ def collect(mailbox: Ref) -> Float[Array, "rows columns"]:
     shape = ROWS, mailbox.shape[0] * LANES
 
     def load(_: Any, mailbox: Memory) -> Any:
-        own, f32 = address(mailbox, 0, (thread_in_block() & 127) * CHUNK), ir.F32Type.get()
+        own, f32 = own_place(mailbox), ir.F32Type.get()
         ptx = "ld.shared.v4.f32 {{$0, $1, $2, $3}}, [$4 + {}];"
         offsets = (n * pitch(mailbox) for n in range(shape[1] // LANES))
         strips = [run(ptx.format(n), own, result_types=[f32] * 4) for n in offsets]

@@ -40,6 +40,11 @@ def split_of(steps: Array, split: Array, splits: Array) -> tuple[Array, Array]:
     return first, jnp.minimum(each, steps - first)
 
 
+def job_at(jobs: Ref, number: Array) -> list[Array]:
+    """One of a `SplitSchedule`'s: its item or -1, and then what `split` takes."""
+    return [jobs[n, number] for n in range(jobs.shape[0])]
+
+
 def even_splits(order: TileScheduler, block_list: BlockList, inputs: BackwardInputs) -> int:
     """Where one tile has all keys, the lists are alike, and all are cut into so many parts."""
     steps = inputs.q.shape[2] // order.heads * inputs.q.shape[1] // block_list.shape.columns

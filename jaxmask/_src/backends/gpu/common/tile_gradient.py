@@ -40,7 +40,12 @@ class OperandGradients(NamedTuple):
 
     @classmethod
     def of(
-        cls, wanted: dict[int, Array], sizes: tuple[int, ...], shape: TileShape, reproducible: bool
+        cls,
+        wanted: dict[int, Array],
+        sizes: tuple[int, ...],
+        shape: TileShape,
+        reproducible: bool,
+        is_halved: bool = False,
     ) -> "OperandGradients":
         """`sizes` are `(batch, heads, T, S)`."""
         rows, columns = reversed(sizes[2:]) if shape.by_key else sizes[2:]
@@ -58,7 +63,8 @@ class OperandGradients(NamedTuple):
             strips = rows // ROWS, width // LANES, thread_order.STRIP
             return jax.new_ref(jnp.zeros((*lead, *strips), jnp.float32))
 
-        return cls(wanted, {place: buffer(like) for place, like in wanted.items()}, shape)
+        buffers = {place: buffer(like) for place, like in wanted.items()}
+        return cls(wanted, buffers, shape, is_halved)
 
     def add(self, place: int, gradient: Array, of: "TileGradient") -> None:
         is_first = not self.is_halved or lax.axis_index("half") == 0

@@ -27,7 +27,7 @@ from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
-from jaxmask._src.backends.gpu.common.splits import Split, SplitSchedule, even_splits
+from jaxmask._src.backends.gpu.common.splits import Split, SplitSchedule, even_splits, job_at
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
@@ -92,8 +92,8 @@ def backward_dkv(
 
     def body(refs: _Refs) -> None:
         index, split = lax.axis_index("block"), None
-        if splits and refs.jobs is not None:
-            index, *rest = (refs.jobs[n, index] for n in range(4))
+        if splits:
+            index, *rest = job_at(refs.jobs, index)
             split = splits.split(*rest)
         elif parts > 1:
             index, number = place_in((order.size, parts))

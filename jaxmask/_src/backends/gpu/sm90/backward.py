@@ -38,9 +38,7 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
     if strategy is not Strategy.SINGLE_PASS:
         kind = tiles.Kind.of(visibility, heads // kv_heads, scoring.is_plain)
         shape, together = tiles.backward_dq_tile(kind, halved)
-        operands = OperandGradients.of(by_query, sizes, shape, reproducible)._replace(
-            is_halved=halved
-        )
+        operands = OperandGradients.of(by_query, sizes, shape, reproducible, halved)
         block_list, anchors = visibility.block_list(shape), Anchors.of(saved, cleared.k)
         own = cleared._replace(stats=stats)
         dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands, dq_dtype)
@@ -52,7 +50,7 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
         if strategy is Strategy.BANDED
         else tiles.backward_tile(dim, has_bias, halved)
     )
-    operands = OperandGradients.of(by_key, sizes, shape, reproducible)._replace(is_halved=halved)
+    operands = OperandGradients.of(by_key, sizes, shape, reproducible, halved)
     inputs = (cleared if strategy is Strategy.WIDE else inputs)._replace(stats=stats)
     if strategy is Strategy.WIDE:
         dk, dv = backward_dkv_wide(inputs, visibility.block_list(shape), scoring, operands)

@@ -20,7 +20,6 @@ from jaxmask._src.backends.gpu.common.head_packing import PackedCall
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.softmax import OnlineSoftmax, weight_of_max
-from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
@@ -51,7 +50,8 @@ class _Refs(NamedTuple):
 def decode(inputs: Inputs) -> Attended:
     query, k, v, _, scoring = inputs
     (batch, q_len, heads, _), kv_heads, dtype = query.shape, k.shape[2], query.dtype
-    halves, blocks = Halves.of(query), 2 if is_halved(k.shape[3]) else 1  # For one head.
+    halves = Halves.of(query)
+    blocks = 2 if halves else 1  # For one head.
     dim, value_dim = dims = round_up(k.shape[3] // blocks, 16), round_up(v.shape[3] // blocks, 16)
     shape = decode_tile(q_len, heads // kv_heads, dim, value_dim)
     call, width = PackedCall.of(inputs, shape), shape.columns

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common import mailboxes, threads
 from jaxmask._src.backends.gpu.common.fragments import MATRIX, Ref
-from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, thread_in_block
+from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run
 from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.backends.gpu.common.threads import CHUNK, NUMBER, Memory, Number, value
 from jaxmask._src.backends.gpu.sm90 import barriers
@@ -52,7 +52,7 @@ class Halves(NamedTuple):
                 ptx = "mapa.shared::cluster.u32 $0, $1, $2;"
                 return run(ptx, place, value(other), result_types=threads.word())
 
-            own = threads.address(mailbox, 0, (thread_in_block() & 127) * CHUNK)
+            own = mailboxes.own_place(mailbox)
             ends, strips = (of_other(own), of_other(value(barrier))), x.registers.reshape(-1, 2)
             for n, pairs in enumerate(strips):
                 store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"

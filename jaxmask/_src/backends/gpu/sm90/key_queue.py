@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.fragments import Ref
+from jaxmask._src.backends.gpu.common.splits import job_at
 from jaxmask._src.backends.gpu.sm90 import counters
 from jaxmask._src.backends.gpu.sm90.key_stream import Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
@@ -32,7 +33,7 @@ class Jobs(NamedTuple):
         """The item's index or -1 after the last, perhaps a split, and the number of steps."""
         index, split = jnp.minimum(number, self.size - 1), []
         if self.listed is not None:
-            index, *split = [self.listed[n, index] for n in range(self.listed.shape[0])]
+            index, *split = job_at(self.listed, index)
         steps = self.stream_of(jnp.maximum(index, 0), *split).steps()
         return [jnp.where(number < self.size, index, -1), *split, steps]
 

@@ -110,10 +110,8 @@ class QueryStream(NamedTuple):
     def load(self, step: Array, visit: Visit, copiers: int = 128) -> None:
         sequence, inputs, pipelines = self.item.sequence, self.inputs, self.pipelines
         queries = self.block_list.shape.columns
-        rows, slot = (
-            pl.ds(column_tile(visit.entry) * queries, queries),
-            pipelines.queries.slot(step),
-        )
+        rows = pl.ds(column_tile(visit.entry) * queries, queries)
+        slot = pipelines.queries.slot(step)
         pipelines.queries.acquire(step)
         pipelines.visits[slot, 0], pipelines.visits[slot, 1] = visit
         stats = inputs.stats.at[sequence, visit.head, :, rows]
