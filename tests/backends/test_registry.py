@@ -70,7 +70,9 @@ OBSTACLES = {
 }
 
 
-@pytest.mark.parametrize("sizes", [{}, {"dtype": "float16"}, {"dim": 19}, {"dim": 512}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{}, {"dtype": "float16"}, {"dim": 19}, {"dim": 256}, {"dim": 512}], ids=str
+)
 @pytest.mark.parametrize("x64", [False, True])
 def test_hopper_gets_the_kernels(pretend, sizes, x64):
     pretend(*HOPPER)
@@ -115,6 +117,7 @@ def test_the_portable_kernels_serve_every_card_from_ampere_on(pretend, capabilit
         (49, 49, 128, None, "pallas_mma"),
         (384, 384, 32, None, "pallas_mma"),
         (1024, 1024, 32, None, "pallas"),
+        (4096, 4096, 32, None, "pallas"),
         (1024, 1024, 128, 64, "pallas_mma"),
         (1024, 1024, 128, 128, "pallas"),
         (1, 256, 64, (1, 128), "pallas"),

@@ -13,7 +13,7 @@ from tests.support.backends import needs_cuda, serves
 from tests.tools.fuzz.masks import Masks, pick
 
 MOST_PAIRS = 600_000  # Over the batch and the heads. It bounds the oracle's time.
-DIMS = (1, 3, 8, 19, 32, 40, 64, 64, 64, 72, 96, 100, 128, 128, 128, 129, 160, 192, 256)
+DIMS = (1, 3, 8, 19, 32, 40, 48, 72, 80, 96, 100, 129, 160, 192, 256, *(64, 128) * 3)
 WIDE_DIMS = (257, 320, 384, 500, 512)
 
 
