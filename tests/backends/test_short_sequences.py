@@ -7,6 +7,7 @@ import pytest
 from tests.support.checks import kernels_only, not_interpreted
 from tests.support.data import holes, normal, with_offsets
 from tests.support.rules import EVERYTHING, causal, from_array, padding, window
+from tests.support.score_mods import both_tables, every_option
 
 pytestmark = [kernels_only, not_interpreted]
 
@@ -64,3 +65,38 @@ def test_offsets_cancel(backend):
 @pytest.mark.parametrize(("S", "dim"), [(197, 64), (100, 128), (257, 80)])
 def test_blocks_take_several_sequences_in_turn(backend, S, dim):
     backend.check(EVERYTHING, backend.inputs(S, batch=(35,), heads=4, kv_heads=4, dim=dim))
+
+
+@pytest.mark.parametrize(
+    ("T", "S", "heads", "kv_heads", "dim", "value_dim"),
+    [(16, 16, 4, 4, 64, 64), (9, 13, 6, 3, 40, 24), (5, 3, 1, 1, 128, 128), (1, 16, 2, 1, 16, 16)],
+)
+def test_a_warp_takes_a_tiny_sequence(backend, T, S, heads, kv_heads, dim, value_dim):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
+    x = backend.inputs(T, S, batch=(5,), **sizes, d_lse=True)
+    lengths = {"kv_lengths": np.array([S, 0, 2, S - 1, 1]), "q_lengths": np.array([T, T, 0, 1, T])}
+    backend.check(causal() & padding(**lengths), x, sinks=normal(heads))
+
+
+@pytest.mark.parametrize("names", [("bias", "dropout_rate", "dropout_rng"), None])
+def test_tiny_sequences_with_options_and_a_mask_for_each_head(backend, names):
+    visible = holes(3, 6, 15, 14) & holes(3, 6, 1, 1, seed=1)
+    options = {n: x for n, x in every_option(3, 6, 15, 14).items() if not names or n in names}
+    x = backend.inputs(15, 14, batch=(3,), heads=6, kv_heads=3, dim=32)
+    backend.check(from_array(visible), x, **options)
+
+
+def test_tiny_sequences_with_a_shared_bias_and_tables(backend):
+    x = backend.inputs(12, batch=(7,), heads=2, kv_heads=2, dim=32)
+    backend.check(EVERYTHING, x, bias=normal(1, 2, 12, 12), score_fn=both_tables(heads=2))
+
+
+def test_nan_in_a_tiny_sequence_stays_out_of_its_neighbours(backend):
+    x = backend.inputs(8, batch=(6,), heads=1, kv_heads=1, dim=32)
+    is_kept = np.arange(6) % 3 != 1
+    spoiled = {n: getattr(x, n).copy() for n in ("q", "k", "v", "d_out")}
+    for operand in spoiled.values():
+        operand[~is_kept] = np.nan
+    clean, dirty = (backend.run(y, None) for y in (x, x._replace(**spoiled)))
+    for name in ("out", "dq", "dk", "dv"):
+        np.testing.assert_array_equal(getattr(dirty, name)[is_kept], getattr(clean, name)[is_kept])

@@ -132,12 +132,12 @@ def _places_in_threads(strips):
     )
 
 
-def _load_in_thread_order(tile):
+def _load_in_thread_order(tile, by_warp):
     (strip, thread, number), at_once = _places_in_threads(tile.shape[0]), 4 // tile.dtype.itemsize
     return tile[...].reshape(-1, 128, at_once, 4)[strip // at_once, thread, strip % at_once, number]
 
 
-def _add_in_thread_order(tile, x):
+def _add_in_thread_order(tile, x, by_warp):
     strip, thread, number = _places_in_threads(tile.shape[0])
     tile[...] = tile[...].at[strip, number * 128 + thread].add(x)
 

@@ -15,6 +15,7 @@ Ref: TypeAlias = Any  # A reference to global or shared memory, an accumulator o
 
 ROWS = 64  # A warpgroup multiplies this many rows at once.
 WARPS = 4  # In a warpgroup. Each has 16 of the rows.
+WARP = 32  # Threads.
 LANES = 8  # Of every 8 columns in a row, each of four threads holds two neighbours.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmask._src.backends.correction import has_known_sums
+from jaxmask._src.backends.gpu.common.fragments import LANES
 from jaxmask._src.backends.gpu.common.fusing import on_tile, with_slopes
 from jaxmask._src.backends.gpu.common.tables import ByDistance, Lookup, Table
 from jaxmask._src.backends.gpu.common.tile import Tile
@@ -86,14 +87,22 @@ class Scorer:
         sink = sinks[shared_index(sinks, (self._sequence, head))]
         return lambda: jnp.minimum(sink * (1 / self.unit), HIGHEST)
 
-    def loading(self, tile: Tile) -> "Scorer":
+    def preload_bias(self, tile: Tile) -> Array | None:
+        """Starts loading a bias that is in `thread_order`. The tile may lie past the last."""
+        if (mod := self._scoring.score_mod) is None or not mod.has_bias or mod.arrays[0].ndim < 5:
+            return None
+        last = mod.arrays[0].shape[3] * LANES - tile.width
+        return tile._replace(first_column=jnp.clip(tile.first_column, 0, last)).pairs(mod.arrays[0])
+
+    def loading(self, tile: Tile, bias: Array | None = None) -> "Scorer":
         """For one tile. Make it before waiting for the products: it starts loading the options."""
         score_mod, dropout = self._scoring.score_mod, self._scoring.dropout
         if score_mod is not None:
             arrays: Any = [
                 x.load(tile) if isinstance(x, ByDistance) else x for x in score_mod.arrays
             ]
-            arrays[: score_mod.has_bias] = map(tile.pairs, arrays[: score_mod.has_bias])
+            if score_mod.has_bias:
+                arrays[0] = tile.pairs(arrays[0]) if bias is None else bias
             score_mod = score_mod.with_arrays(arrays)
         loading, dropout = copy.copy(self), jax.tree.map(tile.pairs, dropout)
         loading._scoring = replace(self._scoring, score_mod=score_mod, dropout=dropout)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxmask._src.backends.protocol import Request
 
 WIDEST_HEAD = 256  # For one block. On Hopper, two can share a head.
-MOST_DECODED_QUERIES = 32  # Up to this many queries, the forward pass is the decode kernel's.
+MOST_DECODED_QUERIES = 32  # The decode kernels take no more.
 MOST_SHORT_KEYS = 512  # Above this, Hopper leaves no call to the portable kernels for its shape.
 _OLDEST_JAX = (0, 11, 2)
 
@@ -16,6 +16,11 @@ _OLDEST_JAX = (0, 11, 2)
 def is_only_lowered(request: Request) -> bool:
     """Asked for by name, the kernels may be lowered for CUDA on a host that has no GPU."""
     return request.is_named and request.device.platform == "cpu"
+
+
+def is_decoding(q_len: int, kv_len: int) -> bool:
+    """With fewer keys for each query, combining the splits takes longer than reading the keys."""
+    return q_len <= MOST_DECODED_QUERIES and kv_len > 16 * q_len
 
 
 def is_halved(dim: int) -> bool:

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import vector
 from jaxtyping import Array, Float
 
-from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, WARPS, Ref
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, WARP, WARPS, Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     INPUT,
     REF,
@@ -36,12 +36,12 @@ def for_loading(x: Float[Array, "b h rows columns"]) -> Float[Array, "b h bands 
     return parts.transpose(0, 4, 1, 3, 6, 5, 2, 7).reshape(*lead, rows // ROWS, -1, STRIP)
 
 
-def load(tile: Ref) -> Float[Array, "rows columns"]:
+def load(tile: Ref, by_warp: bool) -> Float[Array, "rows columns"]:
     """From a tile's part of what `for_loading` gave."""
     shape, words = (ROWS, tile.shape[0] * LANES), tile.dtype.itemsize // 2
 
     def read(_: Any, tile: Any) -> Any:
-        own, i32 = _address(tile, _VECTOR), ir.IntegerType.get_signless(32)
+        own, i32 = _address(tile, _VECTOR, by_warp), ir.IntegerType.get_signless(32)
         zero = mgpu.c(0, tile.type.element_type)
         result = mgpu.FragmentedArray.splat(zero, shape, MATRIX.to_mgpu())
         for n, pairs in enumerate(result.registers.reshape(-1, 4 // words)):
@@ -56,11 +56,11 @@ def load(tile: Ref) -> Float[Array, "rows columns"]:
     return inline(read, (INPUT,), array_type(shape, tile.dtype, MATRIX))(tile)
 
 
-def add(tile: Ref, x: Float[Array, "rows columns"]) -> None:
+def add(tile: Ref, x: Float[Array, "rows columns"], by_warp: bool) -> None:
     """Atomically, to a tile's part of what `from_sums` takes."""
 
     def write(_: Any, tile: Any, x: Any) -> None:
-        own = _address(tile, 4)
+        own = _address(tile, 4, by_warp)
         numbers = (vector.extract(pair, [], [n]) for pair in x.registers.flat for n in range(2))
         for n, number in enumerate(numbers):
             run(f"red.global.add.f32 [$0 + {n * _THREADS * 4}], $1;", own, number)
@@ -74,7 +74,7 @@ def from_sums(x: Float[Array, "b h bands strips 512"]) -> Float[Array, "b h rows
     return parts.transpose(0, 4, 2, 5, 1, 6, 3).reshape(*lead, bands * ROWS, strips * LANES)
 
 
-def _address(tile: Any, stride: int) -> Any:
-    offset = (thread_in_block() & _THREADS - 1) * stride
+def _address(tile: Any, stride: int, by_warp: bool) -> Any:
+    offset = (thread_in_block() & (WARP if by_warp else _THREADS) - 1) * stride
     byte = ir.IntegerType.get_signless(8)
     return mgpu_utils.getelementptr(mgpu_utils.memref_ptr(tile), [offset.registers.item()], byte)

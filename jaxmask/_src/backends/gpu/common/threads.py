@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array, Float, Int32
 
-from jaxmask._src.backends.gpu.common.fragments import MATRIX, PER_ROW, ROWS
+from jaxmask._src.backends.gpu.common.fragments import MATRIX, PER_ROW, ROWS, WARP, WARPS
 from jaxmask._src.backends.gpu.common.intrinsics import (
     SCALAR,
     array_type,
@@ -115,6 +115,11 @@ def warp() -> Int32[Array, ""]:
     return inline(lambda _: thread_in_block() >> 5, (), SCALAR)()
 
 
-def meet() -> None:
-    """Waits until the block's other warps have come to a `meet`, this one or another."""
-    emit(f"bar.sync 0, {128 * lax.axis_size('warpgroup')};")
+def in_team(by_warp: bool) -> int:
+    """How many threads work on one item: a warp's, or the block's."""
+    return WARP if by_warp else WARPS * WARP * lax.axis_size("warpgroup")
+
+
+def meet(by_warp: bool = False) -> None:
+    """Waits until the team's other threads have come to a `meet`, this one or another."""
+    emit("bar.warp.sync 0xffffffff;" if by_warp else f"bar.sync 0, {in_team(False)};")

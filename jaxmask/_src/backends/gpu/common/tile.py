@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     width: int
     by_key: bool = False
     rows_per_query: int = 1  # More if heads are packed into the rows.
+    by_warp: bool = False  # Whether each warp has its own, in which its rows are the first.
 
     @property
     def rows(self) -> Any:
@@ -53,7 +54,7 @@ class Tile(NamedTuple):
         if values.ndim == 2:
             return values
         if values.ndim == 5:
-            return thread_order.load(self.strips(values))
+            return thread_order.load(self.strips(values), self.by_warp)
         lead = shared_index(values, self.where)
         match values.shape[2:]:
             case (1, 1):
@@ -67,7 +68,8 @@ class Tile(NamedTuple):
 
     def strips(self, values: Ref) -> Ref:
         """The tile's part of an array in `thread_order`."""
-        own = self.first_row >> 6, pl.ds(self.first_column >> 3, self.width // LANES)
+        band = 0 if self.by_warp else self.first_row >> 6
+        own = band, pl.ds(self.first_column >> 3, self.width // LANES)
         return values.at[*shared_index(values, self.where), *own]
 
     def split_columns(self) -> tuple[Int32[Array, "rows columns"], Int32[Array, "rows columns"]]:

@@ -80,7 +80,7 @@ class OperandGradients(NamedTuple):
             gradient = fragments.lane_sums(gradient)
             tile = tile._replace(first_column=jnp.int32(of.consumer * LANES), width=LANES)
         tile = tile._replace(where=(lax.rem(sequence, jnp.int32(buffer.shape[0])), head))
-        thread_order.add(tile.strips(buffer), gradient)
+        thread_order.add(tile.strips(buffer), gradient, tile.by_warp)
 
     def collect(self) -> dict[int, Array]:
         def to_shape(buffer: Ref, like: Array | Table) -> Array:
@@ -116,9 +116,9 @@ class TileGradient(NamedTuple):
     tile: Tile
     stats: Ref  # `(stats, queries)`.
 
-    def at(self, tile: Tile) -> "TileGradient":
+    def at(self, tile: Tile, bias: Array | None = None) -> "TileGradient":
         """For `weigh`. Make it before waiting for the products."""
-        return self._replace(scorer=self.scorer.loading(tile), tile=tile)
+        return self._replace(scorer=self.scorer.loading(tile, bias), tile=tile)
 
     def stat(self, index: int) -> Array:
         load = fragments.load_per_column if self.tile.by_key else fragments.load_per_row

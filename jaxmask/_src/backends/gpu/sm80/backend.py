@@ -107,7 +107,7 @@ def _tiling(table: _Table, heads: Heads) -> Tiling:
 
 def _forward_tiling(inputs: Inputs) -> tuple[Tiling, TileShape]:
     (_, q_len, heads, _), sizes = inputs.query.shape, _heads(inputs).for_forward()
-    if q_len > support.MOST_DECODED_QUERIES:
+    if not support.is_decoding(q_len, inputs.key.shape[1]):
         return (tiling := _tiling(tiles.forward, sizes)), tiling.shape()
     tiling = _tiling(tiles.decode, sizes)
     return tiling, TileShape(q_len, tiling.columns, heads=heads // inputs.key.shape[2])
@@ -135,7 +135,7 @@ def _forward(inputs: Inputs) -> Attended:
     tiling, shape = _forward_tiling(padded := _aligned(inputs))
     if is_narrow := _is_narrow(padded.key):
         padded = padded._replace(query=eight_bits.even_dims_first(padded.query))
-    is_decoding = inputs.query.shape[1] <= support.MOST_DECODED_QUERIES
+    is_decoding = support.is_decoding(inputs.query.shape[1], inputs.key.shape[1])
     results = decode(padded, tiling, shape) if is_decoding else forward(padded, tiling)
 
     def as_given(x: Array) -> Array:
@@ -146,9 +146,11 @@ def _forward(inputs: Inputs) -> Attended:
 
 
 def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradients:
-    from jaxmask._src.backends.gpu.sm80.backward import backward
+    from jaxmask._src.backends.gpu.sm80.backward import backward, can_finish_dq
 
     heads = _heads(inputs).for_backward()
+    if not can_finish_dq(inputs, saved):  # Only blocks add to its sums, and no single warps.
+        heads = heads._replace(queries=tiles.LONG)
     tilings = _tiling(tiles.backward_dkv, heads), _tiling(tiles.backward_dq, heads)
     *padded, d_arrays = backward(_aligned(inputs), saved, *tilings, reproducible=reproducible)
     dq, dk, dv = (d[..., : x.shape[3]] for d, x in zip(padded, inputs[:3], strict=True))

@@ -22,7 +22,7 @@ def backward(
     q, k, v, visibility, scoring = call
     (batch, q_len, heads, _), (by_query, by_key) = q.shape, by_query_and_by_key(saved.wanted)
     sizes, shape = (batch, heads, q_len, k.shape[1]), dkv_tiling.shape(by_key=True)
-    is_direct = not by_query and _finishes_dq(call, saved, dkv_tiling)
+    is_direct = dkv_tiling.has_all_keys and can_finish_dq(call, saved)
     on_chip = is_direct and saved.correction is not None
     stats = make_stats(
         saved, scoring, shape.columns if is_direct else LONGEST_TILE, on_chip=on_chip
@@ -50,7 +50,7 @@ def backward(
     return dq, dk, dv, tuple(map(d_operands.get, range(len(saved.wanted))))
 
 
-def _finishes_dq(call: Inputs, saved: BackwardArgs, tiling: Tiling) -> bool:
-    """Whether one block has all keys, the anchors among them, and can tell the drift."""
+def can_finish_dq(call: Inputs, saved: BackwardArgs) -> bool:
+    """Whether a team with all keys has the anchors, can tell the drift, and needs no other sum."""
     knows_drift = saved.correction is None or has_known_sums(call.scoring)
-    return tiling.has_all_keys and saved.anchor_keys is None and knows_drift
+    return saved.anchor_keys is None and knows_drift and not by_query_and_by_key(saved.wanted)[0]

@@ -10,7 +10,7 @@ gradients, dK and dQ. Each then holds one sum in place of two, and so has room f
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxtyping import Array
 from jaxmask._src.backends.gpu.common import global_rows, mailboxes, threads
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of
-from jaxmask._src.backends.gpu.common.launch import launch, place_in
+from jaxmask._src.backends.gpu.common.launch import place_in
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
@@ -36,9 +36,10 @@ from jaxmask._src.backends.gpu.sm80 import mma, stores
 from jaxmask._src.backends.gpu.sm80.copies import buffer, contents
 from jaxmask._src.backends.gpu.sm80.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm80.dq_writer import DqWriter
-from jaxmask._src.backends.gpu.sm80.key_stream import bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.key_stream import own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Pipeline, Prefetch
 from jaxmask._src.backends.gpu.sm80.query_stream import QueryStream, Visit
+from jaxmask._src.backends.gpu.sm80.teams import bands_of, launch_teams
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Inputs
 from jaxmask._src.planning.block_list import BlockList, column_tile
@@ -46,6 +47,7 @@ from jaxmask._src.scores.scoring import Scoring
 
 _DK, _DV = range(2)
 _Totals = dict[int, list[Array]]  # Those of dK and dV that a warpgroup sums.
+_Carry = tuple[_Totals, Sequence[Array | None]]
 
 
 class _Refs(NamedTuple):
@@ -74,24 +76,24 @@ def backward_dkv(
     block_list = visibility.block_list(tiling.shape(by_key=True))
     order, is_direct = TileScheduler.of(inputs.q, k, block_list), isinstance(dq, DqWriter)
     splits = SplitSchedule.of(order, block_list, inputs) if isinstance(dq, DqAccumulator) else None
-    parts = even_splits(order, block_list, inputs) if is_direct else 1
+    parts = even_splits(order, block_list, inputs) if is_direct and not tiling.by_warp else 1
     dtype = k.dtype if parts == 1 else jnp.float32
     refs = _Refs(
         own=(k, v),
-        buffers=[buffer(tiling.rows, tiling.width(x), dtype=x.dtype) for x in (k, v)],
+        buffers=[buffer(tiling.kept_rows, tiling.width(x), dtype=x.dtype) for x in (k, v)],
         real_keys=real_flags(visibility.by_key, k.shape[2], tiling.rows),
         stream=stream,
         block_list=block_list,
         jobs=splits and splits.jobs,
         scoring=laid_out(scoring, block_list.shape),
-        d_scores=buffer(tiling.rows, tiling.columns, dtype=k.dtype),
+        d_scores=buffer(tiling.kept_rows, tiling.columns, dtype=k.dtype),
         mailboxes=mailboxes.of(tiling.bands, tiling.columns) if tiling.has_roles else None,
         gradients=[jax.ShapeDtypeStruct((parts, *x.shape), dtype) for x in (k, v)],
         dq=dq,
     )
 
-    def body(refs: _Refs) -> None:
-        index, split = lax.axis_index("block"), None
+    def body(refs: _Refs, index: Array) -> None:
+        split = None
         if splits:
             index, *rest = job_at(refs.jobs, index)
             split = splits.split(*rest)
@@ -104,15 +106,13 @@ def backward_dkv(
             item = order.item(index)
             if isinstance(refs.dq, DqWriter):
                 group = inputs.q.shape[2] // k.shape[2]
-                zero = functools.partial(refs.dq.zero_skipped, refs.block_list, item, group)
+                zero = functools.partial(refs.dq.zero_skipped, refs.block_list, item, group, tiling)
                 pl.when((lax.axis_index("warpgroup") == 0) & (not split or split.number == 0))(zero)
             _Kernel(refs, tiling, item, Scorer(refs.scoring, item.sequence), operands).run(split)
 
     blocks = splits.jobs.shape[1] if splits else order.size * parts
     exact = needs_exact_math(scoring, k.dtype)
-    done = launch(
-        body, refs, "jaxmask_mma_backward_dkv", blocks, tiling.warpgroups, exact_math=exact
-    )
+    done = launch_teams(body, refs, "jaxmask_mma_backward_dkv", blocks, tiling, exact)
     dk, dv = (x[0] if parts == 1 else x.sum(0).astype(k.dtype) for x in done.gradients)
     dk, dv = splits.fill_in(dk, dv) if splits else (dk, dv)
     return dk, dv, done.dq
@@ -124,14 +124,15 @@ class _Kernel(NamedTuple):
     item: Item  # Its head is a key head.
     scorer: Scorer
     operands: OperandGradients
+    biases: Sequence[Array | None] = ()  # Of the step's bands, where they are preloaded.
 
     def run(self, split: Split | None) -> None:
         if not self.tiling.has_roles:
-            return self._sum(split, (_DK, _DV), self._step, (self._add_drift, self._add_dq))
+            return self._sum(split, (_DK, _DV), _Kernel._step, (self._add_drift, self._add_dq))
         lax.cond(
             lax.axis_index("warpgroup") == 0,
-            lambda: self._sum(split, (_DV,), self._step_for_dv, (self._add_drift,), copiers=1),
-            lambda: self._sum(split, (_DK,), self._step_for_dk, (self._add_dq,), copiers=0),
+            lambda: self._sum(split, (_DV,), _Kernel._step_for_dv, (self._add_drift,), copiers=128),
+            lambda: self._sum(split, (_DK,), _Kernel._step_for_dk, (self._add_dq,), copiers=0),
         )
 
     def _sum(
@@ -148,13 +149,19 @@ class _Kernel(NamedTuple):
         bands, has_sums = self.tiling.bands, isinstance(self.refs.dq, DqAccumulator)
         zeros = {n: [matrix_of(0, self.tiling.width(refs.own[n]))] * bands for n in wanted}
 
+        def preload(visit: Visit, carry: _Carry) -> _Carry:
+            load = self.scorer.preload_bias if has_sums and _DV in wanted else lambda _: None
+            return carry[0], [*map(load, self._tiles(visit))]
+
+        def one_step(visit: Visit, carry: _Carry, *rest: Any) -> _Carry:
+            return step(self._replace(biases=carry[1]), visit, carry[0], *rest), []
+
         def along(pipeline: Pipeline[Visit], totals: _Totals) -> _Totals:
-            return pipeline._replace(copiers=copiers).run(
-                step, totals, afterwards if has_sums else ()
-            )
+            run = pipeline._replace(copiers=copiers, by_warp=self.tiling.by_warp).run
+            return run(one_step, (totals, []), afterwards if has_sums else (), preload)[0]
 
         stream = functools.partial(refs.stream.each_pipeline, refs.block_list, self.item, kv_heads)
-        totals = stream(own, split, along, zeros)
+        totals = stream(own, split, along, zeros, self.tiling.by_warp)
         if _DK in totals:
             totals[_DK] = [x * self.scorer.scale for x in totals[_DK]]
         self._write(totals, split)
@@ -172,7 +179,7 @@ class _Kernel(NamedTuple):
             self._swap(d_scores)
         dk = mma.accumulate(totals[_DK], d_scores, q)
         if isinstance(self.refs.dq, DqWriter):
-            threads.meet()
+            threads.meet(self.tiling.by_warp)
             swapped, keys = contents(self.refs.d_scores), contents(self.refs.buffers[0])
             self.refs.dq.write(gradients[0].tile, swapped, keys, stats, self.scorer.scale)
         return {_DK: dk, _DV: dv}
@@ -215,7 +222,7 @@ class _Kernel(NamedTuple):
         """One for each of the warpgroup's bands."""
         width, where = self.tiling.columns, (self.item.sequence, visit.head)
         first, (_, bands) = column_tile(visit.walk.entry) * width, bands_of(self.item, self.tiling)
-        return [Tile(where, band.first_row, first, width, by_key=True) for band in bands]
+        return [band._replace(where=where, first_column=first, by_key=True) for band in bands]
 
     def _gradients(self, visit: Visit, stats: Ref) -> list[TileGradient]:
         return [TileGradient(self.scorer, self.operands, 0, x, stats) for x in self._tiles(visit)]
@@ -229,9 +236,8 @@ class _Kernel(NamedTuple):
     ) -> tuple[mma.Bands, list[list[Array]]]:
         """With their slopes."""
         masks = [TileMask(self.refs.block_list, x.tile, visit.walk.entry) for x in gradients]
-        bands = zip(
-            [x.at(x.tile) for x in gradients], mma.dots(self._own()[0], q), masks, strict=True
-        )
+        loading = [x.at(x.tile, bias) for x, bias in zip(gradients, self.biases, strict=True)]
+        bands = zip(loading, mma.dots(self._own()[0], q), masks, strict=True)
         level, is_shifted = functools.partial(gradients[0].stat, LEVEL), gradients[0].is_shifted()
         prefetch()
         both = [x.weigh(products, mask, level(), is_shifted) for x, products, mask in bands]
@@ -264,7 +270,9 @@ class _Kernel(NamedTuple):
     def _swap(self, d_scores: mma.Bands) -> None:
         mine, _ = bands_of(self.item, self.tiling)
         for n, band in enumerate(d_scores):
-            stores.to_shared(band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, ROWS)])
+            stores.to_shared(
+                band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, min(ROWS, mine.size))]
+            )
 
     def _add_drift(self, visit: Visit) -> None:
         assert isinstance(self.refs.dq, DqAccumulator)

@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common import global_rows, layout
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import LANES, Ref, lane_sums, matrix_of
-from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
@@ -20,8 +18,9 @@ from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
-from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
+from jaxmask._src.backends.gpu.sm80.teams import bands_of, launch_teams
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import PerQuery
 from jaxmask._src.planning.block_list import BlockList, column_tile
@@ -65,8 +64,8 @@ def backward_dq(
         row_sums=jax.ShapeDtypeStruct((batch, heads, stats.shape[3]), jnp.float32),
     )
 
-    def body(refs: _Refs) -> None:
-        item = order.item(lax.axis_index("block"))
+    def body(refs: _Refs, index: Array) -> None:
+        item = order.item(index)
         own = own_tiles(item, refs.real_queries, refs.own, refs.buffers)
         (mine, (band,)), scorer = bands_of(item, tiling), Scorer(refs.scoring, item.sequence)
         queries, d_outs = (copy.destination.at[mine] for copy in own)
@@ -96,7 +95,5 @@ def backward_dq(
         refs.row_sums[*item.where, band.rows] = row_sums.sum(axis=1)
 
     exact = needs_exact_math(scoring, q.dtype)
-    done = launch(
-        body, refs, "jaxmask_mma_backward_dq", order.size, tiling.warpgroups, exact_math=exact
-    )
+    done = launch_teams(body, refs, "jaxmask_mma_backward_dq", order.size, tiling, exact)
     return done.dq, done.row_sums[..., :q_len].mT

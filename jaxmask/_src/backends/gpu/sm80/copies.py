@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import threads
-from jaxmask._src.backends.gpu.common.fragments import Ref
+from jaxmask._src.backends.gpu.common.fragments import WARP, Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     INPUT,
     REF,
@@ -69,11 +69,12 @@ class Copy(NamedTuple):
     page_size: int = 0
     chunk: int = CHUNK
 
-    def start(self, warpgroups: int) -> None:
-        self._start(self.share(warpgroups))
+    def start(self, copiers: int) -> None:
+        """So many threads share it out."""
+        self._start(self.share(copiers))
         if self.scales is not None:
             of_scales = self._replace(source=self.scales, chunk=4)
-            share = _Share.of(self.destination.shape[0], 4, 4, warpgroups)
+            share = _Share.of(self.destination.shape[0], 4, 4, copiers)
             of_scales._start(share, ahead=self.destination.shape[1])
 
     def _start(self, share: "_Share", ahead: int = 0) -> None:
@@ -105,9 +106,9 @@ class Copy(NamedTuple):
         numbers = jnp.int32(self.first_row), jnp.int32(self.may_have_padding)
         inline(copy, types)(inputs, self.destination, *numbers)
 
-    def settle(self, warpgroups: int) -> None:
+    def settle(self, copiers: int) -> None:
         """Makes the terms. It needs only the warp's own copies to have landed."""
-        share = self.share(warpgroups)
+        share = self.share(copiers)
 
         def settle(_: Any, tile: Memory) -> None:
             with share.place() as (row, byte):
@@ -117,9 +118,9 @@ class Copy(NamedTuple):
         if self.destination.dtype == jnp.float32 and self.is_operand:
             inline(settle, (REF,))(self.destination)
 
-    def share(self, warpgroups: int) -> "_Share":
+    def share(self, copiers: int) -> "_Share":
         rows, dim = self.destination.shape
-        return _Share.of(rows, dim * self.source.dtype.itemsize, self.chunk, warpgroups)
+        return _Share.of(rows, dim * self.source.dtype.itemsize, self.chunk, copiers)
 
 
 def _is_ref(x: Any) -> bool:
@@ -149,15 +150,15 @@ class _Share(NamedTuple):
     acrosses: range
 
     @classmethod
-    def of(cls, rows: int, width: int, chunk: int, warpgroups: int) -> "_Share":
-        count = 128 * warpgroups
-        in_row = math.gcd(width // chunk, pl.next_power_of_2(max(8, count // rows)))
-        return cls(rows, in_row, range(0, rows, count // in_row), range(0, width, in_row * chunk))
+    def of(cls, rows: int, width: int, chunk: int, copiers: int) -> "_Share":
+        in_row = math.gcd(width // chunk, pl.next_power_of_2(max(8, copiers // rows)))
+        return cls(rows, in_row, range(0, rows, copiers // in_row), range(0, width, in_row * chunk))
 
     @contextlib.contextmanager
     def place(self) -> Iterator[tuple[Number, Number]]:
         """A thread's first row and byte. In a small tile some threads have none, and stay out."""
         thread, is_small = thread_in_block(), self.downs.step > self.rows
+        thread = thread & WARP - 1 if self.downs.step * self.in_row == WARP else thread
         row = thread >> self.in_row.bit_length() - 1
         byte = (thread & self.in_row - 1) * (self.acrosses.step // self.in_row)
         with mgpu.when(value(row < self.rows)) if is_small else contextlib.nullcontext():

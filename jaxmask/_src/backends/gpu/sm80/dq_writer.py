@@ -15,13 +15,15 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import global_rows, threads
-from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, WARPS, Ref, matrix_of
+from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, WARP, Ref, matrix_of
 from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, scalar, thread_in_block
 from jaxmask._src.backends.gpu.common.threads import NUMBER, Memory, Number, address, value
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.stats import ANCHOR, TRUE_SUM
+from jaxmask._src.backends.gpu.sm80.teams import bands_of
+from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.core.arrays import round_up, tile_count
 from jaxmask._src.core.pytree import pytree, static
 from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
@@ -32,10 +34,11 @@ class DqWriter:
     dq: Ref  # `(batch, T, heads, dim)`.
     kv_len: int = static()
 
-    def zero_skipped(self, block_list: BlockList, item: Item, heads: int) -> None:
+    def zero_skipped(self, block_list: BlockList, item: Item, heads: int, tiling: Tiling) -> None:
         """The tiles of queries that the block lists of an item's `heads` leave out."""
         (_, q_len, _, dim), width = self.dq.shape, block_list.shape.columns
         zeros, tiles = matrix_of(0, round_up(dim, 32)), jnp.int32(tile_count(q_len, width))
+        first = bands_of(item, tiling)[1][0].first_row if tiling.by_warp else 0
 
         @pl.loop(item.head * heads, (item.head + 1) * heads)
         def _(head: Array) -> None:
@@ -47,7 +50,7 @@ class DqWriter:
                 stop = jnp.where(step < steps, column_tile(cursor.entry), tiles)
                 zero = functools.partial(global_rows.store, zeros, dq, stop=stop * width)
                 bands = (stop - done) * width + ROWS - 1 >> 6
-                pl.loop(0, bands)(lambda band: zero(done * width + band * ROWS))
+                pl.loop(0, bands)(lambda band: zero(first + done * width + band * ROWS))
                 return stop + 1, block_list.advance(*row, cursor)
 
             turns = jnp.where(steps < tiles, steps + 1, 0)
@@ -56,12 +59,13 @@ class DqWriter:
     def write(self, tile: Tile, d_scores: Ref, keys: Ref, stats: Ref, scale: Array | float) -> None:
         """For a transposed tile. Each warp takes 16 of its queries, and a share of the dims."""
         (sequence, head), down, dim = tile.where, tile.width // mma.SIDE, keys.shape[1]
-        width = dim * down // (WARPS * lax.axis_size("warpgroup"))
+        width = dim * down * WARP // threads.in_team(tile.by_warp)
 
         def finish(
             _: Any, d_scores: Memory, keys: Memory, stats: Memory, dq: Memory, *numbers: Number
         ) -> None:
             (first_query, scale), thread = numbers, thread_in_block()
+            thread = thread & WARP - 1 if tile.by_warp else thread
             row, column = (
                 (thread >> 5 & down - 1) * mma.SIDE,
                 (thread >> 4 + down.bit_length()) * width,

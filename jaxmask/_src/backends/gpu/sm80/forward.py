@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import global_rows, intrinsics, layout, threads
 from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref, matrix_of
-from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.softmax import Finished, OnlineSoftmax, weight_of_max
@@ -21,8 +20,9 @@ from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.sm80 import eight_bits, mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
-from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
+from jaxmask._src.backends.gpu.sm80.teams import bands_of, launch_teams
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Attended, Inputs
 from jaxmask._src.planning.block_list import BlockList, column_tile
@@ -47,7 +47,7 @@ def forward(inputs: Inputs, tiling: Tiling) -> Attended:
     per_query = batch, heads, block_list.row_tiles * tiling.rows
     refs = _Refs(
         q=q,
-        queries=buffer(tiling.rows, tiling.width(q), dtype=q.dtype),
+        queries=buffer(tiling.kept_rows, tiling.width(q), dtype=q.dtype),
         stream=KeyStream.of(tiling, k, v),
         block_list=block_list,
         real=real_flags(visibility.by_key, k.shape[2], tiling.columns),
@@ -55,23 +55,21 @@ def forward(inputs: Inputs, tiling: Tiling) -> Attended:
         results=layout.attended_like(out, per_query, scoring),
     )
 
-    def body(refs: _Refs) -> None:
-        item = order.item(lax.axis_index("block"))
+    def body(refs: _Refs, index: Array) -> None:
+        item = order.item(index)
         (own,) = own_tiles(item, None, [refs.q], [refs.queries])
         mine, tiles = bands_of(item, tiling)
         scorer = Scorer(refs.scoring, item.sequence)
         attention = Attention(own.destination.at[mine], tiles, refs.block_list, scorer)
         pipeline = refs.stream.pipeline(refs.block_list, refs.real, item, heads, [own])
-        is_short = q.shape[1] < 8 * tiling.rows and -q.shape[1] % tiling.rows >= 16
+        is_short = q.shape[1] < 8 * tiling.rows and -q.shape[1] % tiling.kept_rows >= 16
         step = attention.for_rows(attention.has_rows(q.shape[1])) if is_short else attention.step
-        bands = pipeline.run(step, attention.start(v, tiling))
+        bands = pipeline._replace(by_warp=tiling.by_warp).run(step, attention.start(v, tiling))
         for tile, (softmax, sums) in zip(tiles, bands, strict=True):
             _write(refs.results, tile, softmax.finish(sums, scorer, scorer.load_sink(item.head)))
 
     exact = needs_exact_math(scoring, q.dtype)
-    done = launch(
-        body, refs, "jaxmask_mma_forward", order.size, tiling.warpgroups, exact_math=exact
-    )
+    done = launch_teams(body, refs, "jaxmask_mma_forward", order.size, tiling, exact)
     return jax.tree.map(lambda x: x if x.ndim == 4 else x[..., : q.shape[1]].mT, done.results)
 
 

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
-from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.fragments import Ref
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm80.copies import Copy, buffer, contents
 from jaxmask._src.backends.gpu.sm80.pages import Pages, nans
@@ -107,11 +105,3 @@ def own_tiles(
         Copy(x.at[item.sequence, :, item.head], first, contents(to), flags)
         for x, to in zip(sources, buffers, strict=True)
     ]
-
-
-def bands_of(item: Item, tiling: Tiling) -> tuple[Any, list[Tile]]:
-    """The warpgroup's rows of the block's, and its tiles in the first columns."""
-    height, zero = ROWS * tiling.bands, jnp.int32(0)
-    first = 0 if height == tiling.rows else lax.axis_index("warpgroup") * height
-    rows = (item.tile * tiling.rows + first + n for n in range(0, height, ROWS))
-    return pl.ds(first, height), [Tile(item.where, n, zero, tiling.columns) for n in rows]

@@ -24,8 +24,8 @@ class Transfer(Protocol):
 
     @property
     def destination(self) -> Any: ...
-    def start(self, warpgroups: int) -> None: ...
-    def settle(self, warpgroups: int) -> None: ...
+    def start(self, copiers: int) -> None: ...
+    def settle(self, copiers: int) -> None: ...
 
 
 class Walk(NamedTuple):
@@ -55,24 +55,28 @@ class Pipeline(NamedTuple, Generic[_Place]):
     advance: Callable[[_Place], _Place]  # It must be safe past the last step.
     streamed: Callable[[_Place, Array], Sequence[Transfer]]  # A step's tiles, into a slot.
     own: Sequence[Transfer]  # The tiles that stay.
-    copiers: int | None = None  # The first so many warpgroups copy, if not all. 0 in the others.
+    copiers: int | None = None  # The first so many threads copy, if not all. 0 in the others.
+    by_warp: bool = False
 
     def run(
         self,
         compute: Callable[..., _Carry],
         carry: _Carry,
         afterwards: Sequence[Callable[[_Place], None]] = (),
+        preload: Callable[[_Place, _Carry], _Carry] = lambda _, carry: carry,
     ) -> _Carry:
         """Calls `compute(place, carry, prefetch, *tiles)` for each step.
 
         That must call `prefetch`, best where it leaves shared memory idle. `afterwards` follow
-        once all threads are through it, and may not read the step's tiles.
+        once all threads are through it, and may not read the step's tiles. `preload` starts loads
+        into the carry, for the next place. It must be safe past the last step.
         """
         ahead, places = max(self.stages - 1, 1), [self.first]
         self._start(self.steps > 0, self.own)
         for step in range(ahead):
             self._fetch(jnp.int32(step), places[-1])
             places.append(self.advance(places[-1]))
+        carry = preload(self.first, carry)
         self._land(jnp.int32(0), self.first, ahead - 1, self.own)
 
         def one_step(
@@ -84,11 +88,11 @@ class Pipeline(NamedTuple, Generic[_Place]):
             land = functools.partial(self._land, step + 1, places[1], ahead - 1)
             following = self.advance(places[-1])
             if self.stages > 1:
-                carry = compute(places[0], carry, fetch, *tiles)
+                carry = preload(places[1], compute(places[0], carry, fetch, *tiles))
                 land()
             else:  # The one slot is free only now, and `afterwards` hides its copies.
-                carry = compute(places[0], carry, lambda: None, *tiles)
-                threads.meet()
+                carry = preload(places[1], compute(places[0], carry, lambda: None, *tiles))
+                threads.meet(self.by_warp)
                 fetch()
             for finish in afterwards:
                 finish(places[0])
@@ -115,7 +119,7 @@ class Pipeline(NamedTuple, Generic[_Place]):
             copies.wait(pending)
             group = *own, *self.streamed(place, self._slot(step))
             self._for_each("settle", step < self.steps, group)
-        threads.meet()
+        threads.meet(self.by_warp)
 
     def _for_each(
         self, act: Literal["start", "settle"], is_needed: Array, group: Sequence[Transfer]
@@ -123,4 +127,4 @@ class Pipeline(NamedTuple, Generic[_Place]):
         @pl.when(is_needed)
         def _() -> None:
             for copy in group:
-                getattr(copy, act)(self.copiers or lax.axis_size("warpgroup"))
+                getattr(copy, act)(self.copiers or threads.in_team(self.by_warp))

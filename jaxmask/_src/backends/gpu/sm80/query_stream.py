@@ -85,6 +85,7 @@ class QueryStream(NamedTuple):
         split: Split | None,
         run: Callable[[Pipeline[Visit], _Carry], _Carry],
         carry: _Carry,
+        by_warp: bool,
     ) -> _Carry:
         """Heads that share their block list share a pipeline, and others have one each."""
         group = self.sources[0].shape[2] // kv_heads
@@ -93,7 +94,7 @@ class QueryStream(NamedTuple):
             return run(self._pipeline(block_list, item, first_head, group, own, split), carry)
 
         def of_head(head: Array, carry: _Carry) -> _Carry:
-            threads.meet()  # The last pipeline's tiles are free.
+            threads.meet(by_warp)  # The last pipeline's tiles are free.
             return run(self._pipeline(block_list, item, head, 1, own, split), carry)
 
         return lax.fori_loop(first_head, first_head + group, of_head, carry)

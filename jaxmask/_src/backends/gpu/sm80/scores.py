@@ -16,8 +16,9 @@ from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
-from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
+from jaxmask._src.backends.gpu.sm80.teams import bands_of
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Inputs, Scores
 from jaxmask._src.core.arrays import tile_count

@@ -75,13 +75,13 @@ class StatsWithDelta(NamedTuple):
     def destination(self) -> Ref:
         return self.stats.destination
 
-    def start(self, warpgroups: int) -> None:
+    def start(self, copiers: int) -> None:
         rest = {name: getattr(self.stats, name).at[1:] for name in ("source", "destination")}
         for copy in (self.stats._replace(**rest), self.out, self.remainder):
-            copy.start(warpgroups)
+            copy.start(copiers)
 
-    def settle(self, warpgroups: int) -> None:
-        share, spare = self.out.share(warpgroups), spare_bits(self.out.source.dtype)
+    def settle(self, copiers: int) -> None:
+        share, spare = self.out.share(copiers), spare_bits(self.out.source.dtype)
 
         def add_up(_: Any, given: Memory, stats: Memory, *tiles: Memory) -> None:
             with share.place() as (first, byte):

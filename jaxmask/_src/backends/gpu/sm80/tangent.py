@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import global_rows, layout
 from jaxmask._src.backends.gpu.common.fragments import MATRIX, Ref, matrix_of
-from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.scorer import needs_exact_math
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
@@ -16,8 +14,9 @@ from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
 from jaxmask._src.backends.gpu.common.tile_tangent import RowTotals, TangentRefs
 from jaxmask._src.backends.gpu.sm80 import mma
 from jaxmask._src.backends.gpu.sm80.copies import buffer
-from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, bands_of, own_tiles
+from jaxmask._src.backends.gpu.sm80.key_stream import KeyStream, own_tiles
 from jaxmask._src.backends.gpu.sm80.pipeline import Prefetch, Walk
+from jaxmask._src.backends.gpu.sm80.teams import bands_of, launch_teams
 from jaxmask._src.backends.gpu.sm80.tiles import Tiling
 from jaxmask._src.backends.protocol import Inputs, TangentArgs, Tangents
 from jaxmask._src.planning.block_list import BlockList, column_tile
@@ -47,8 +46,8 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
         d_out=layout.output_like(q).update(shape=(*q.shape[:3], v.shape[3])),
     )
 
-    def body(refs: _Refs) -> None:
-        item = order.item(lax.axis_index("block"))
+    def body(refs: _Refs, index: Array) -> None:
+        item = order.item(index)
         (own,) = own_tiles(item, None, refs.own[:1], [refs.queries])
         mine, (band,) = bands_of(item, tiling)
         given = [x.at[item.sequence, band.rows, item.head] for x in refs.own]
@@ -77,7 +76,5 @@ def tangent(inputs: Inputs, given: TangentArgs, tiling: Tiling) -> Tangents:
         global_rows.store(d_out, refs.d_out.at[item.sequence, :, item.head], band.first_row)
 
     exact = needs_exact_math(scoring, q.dtype)
-    done = launch(
-        body, refs, "jaxmask_mma_tangent", order.size, tiling.warpgroups, exact_math=exact
-    )
+    done = launch_teams(body, refs, "jaxmask_mma_tangent", order.size, tiling, exact)
     return done.d_out, done.known.d_lse[..., : q.shape[1]].mT

@@ -17,6 +17,7 @@ from jaxmask._src.terms.formula import Formula
 from jaxmask._src.terms.terms import Bits, Listed, band, parts_of
 
 SHORT, LONG = 256, 4096  # Of a reach.
+TINY = 16  # A warp's rows.
 _BACKWARD_MULTIPLE = 32  # The warps share out dQ's dims.
 
 
@@ -29,14 +30,25 @@ class Tiling(NamedTuple):
     has_all_keys: bool = False
     dim_multiple: int = 16
     ways: int = 1  # In decoding, so many warps have the same rows, and share out the keys.
+    by_warp: bool = False  # Whether each warp has an item of its own. See `teams.py`.
 
     @property
     def warpgroups_for_dq(self) -> int:
         return 1 if self.has_roles else self.warpgroups
 
     @property
+    def slots(self) -> int:
+        """For the streamed tiles of all of a block's teams."""
+        return self.stages * (4 if self.by_warp else 1)
+
+    @property
     def rows(self) -> int:
         return 64 * self.bands * (1 if self.has_roles else self.warpgroups)
+
+    @property
+    def kept_rows(self) -> int:
+        """Those that a team has in shared memory."""
+        return TINY if self.by_warp else self.rows
 
     def width(self, x: Shaped[Any, "batch tokens heads dim"]) -> int:
         """Of a head in shared memory and in registers."""
@@ -44,6 +56,9 @@ class Tiling(NamedTuple):
 
     def shape(self, *, by_key: bool = False) -> TileShape:
         return TileShape(self.rows, self.columns, by_key)
+
+
+_BY_WARP = Tiling(1, 1, TINY, 1, by_warp=True)  # With one step a head, other warps hide its copies.
 
 
 class Heads(NamedTuple):
@@ -56,6 +71,7 @@ class Heads(NamedTuple):
     reach: float  # The most keys that a query may see.
     keys: int = LONG
     has_small_blocks: bool = False
+    queries: int = LONG
     is_narrow: bool = False  # Whether the keys and values have 8 bits.
     packed_rows: int = 64  # The queries of all heads that share their keys.
 
@@ -69,7 +85,12 @@ class Heads(NamedTuple):
         sides = (side for x in parts_of(term, Listed) for side in (x.height, x.width or 1))
         has_small_blocks = any(needs_small_tiles(least(side, LONG)) for side in sides)
         reach = min(high - low + 1, keys)
-        return cls(dim, value_dim, itemsize, is_light, reach, keys, has_small_blocks)
+        queries = least(visibility.q_len, LONG)
+        return cls(dim, value_dim, itemsize, is_light, reach, keys, has_small_blocks, queries)
+
+    @property
+    def is_tiny(self) -> bool:
+        return max(self.queries, self.keys) <= TINY
 
     @property
     def widest(self) -> int:
@@ -101,18 +122,18 @@ class Heads(NamedTuple):
 
     def streamed_room(self, tiling: Tiling) -> int:
         streamed = self._replace(itemsize=1) if self.is_narrow else self
-        return streamed.room(tiling.stages * tiling.columns, self.dim, self.value_dim)
+        return streamed.room(tiling.slots * tiling.columns, self.dim, self.value_dim)
 
 
 def forward(heads: Heads, room: int) -> Tiling | None:
     # With one band, ldmatrix takes longer than the MMAs. Two need an output of at most 128 dims,
     # and lose more than they gain at the edges of short rows.
-    paired = []
-    if heads.is_light and heads.value_dim * heads.itemsize <= 256 and heads.reach > SHORT:
+    paired, is_long = [], heads.reach > SHORT and heads.queries > 64
+    if heads.is_light and heads.value_dim * heads.itemsize <= 256 and is_long:
         columns = (64, 32) if heads.size <= 128 else (32,)  # More would spill, and be no faster.
         paired = [Tiling(1, 2, n, stages) for n in columns for stages in (2, 1)]
     # Small blocks hide each other's waits, if three or more fit.
-    warpgroups = (1, 2) if heads.size <= 128 else (2, 1)
+    warpgroups = (1, 2) if heads.size <= 128 or heads.queries <= 64 else (2, 1)
     single = [Tiling(n, 1, columns, 2) for n in warpgroups for columns in (64, 32, 16)]
     is_ragged = heads.keys <= SHORT and -heads.keys % 64 >= 32  # Half a tile would be empty.
     if is_ragged or (not heads.is_light and heads.value_dim > 128):
@@ -121,7 +142,7 @@ def forward(heads: Heads, room: int) -> Tiling | None:
     def needs(x: Tiling) -> int:
         return heads.room(x.rows, heads.dim) + heads.streamed_room(x)
 
-    return _first(heads.suiting([*paired, *single]), needs, room)
+    return _first([_BY_WARP] * heads.is_tiny + heads.suiting([*paired, *single]), needs, room)
 
 
 def decode(heads: Heads, room: int) -> Tiling | None:
@@ -165,12 +186,12 @@ def backward_dkv(heads: Heads, room: int) -> Tiling | None:
 
     def needs(x: Tiling) -> int:
         swapped = heads.room(x.rows, x.columns) + x.has_roles * 4 * x.rows * x.columns
-        stats = round_up(x.stages * 5 * (4 * x.columns + 16), 1024)
+        stats = round_up(x.slots * 5 * (4 * x.columns + 16), 1024)
         own = heads.room(x.rows, heads.dim, heads.value_dim)
         return own + heads.streamed_room(x) + swapped + stats
 
     def needs_with_outputs(x: Tiling) -> int:
-        return needs(x) + 2 * heads.room(x.stages * x.columns, heads.value_dim)
+        return needs(x) + 2 * heads.room(x.slots * x.columns, heads.value_dim)
 
     found = _first(_for_all_keys(heads), needs_with_outputs, room)
     found = found and found._replace(has_all_keys=True)
@@ -186,7 +207,7 @@ def _for_all_keys(heads: Heads) -> list[Tiling]:
     can_pair = heads.itemsize == 2 and heads.size <= (128 if heads.is_light else 64)
     paired = [Tiling(n, 2, columns, 2) for n in (1, 2) if can_pair]
     options = [Tiling(1, 1, columns, 2), *paired[:1], Tiling(2, 1, 32, 2), *paired[1:]]
-    return [x for x in options if x.rows >= heads.keys][:1]
+    return [_BY_WARP] * heads.is_tiny + [x for x in options if x.rows >= heads.keys][:1]
 
 
 def backward_dq(heads: Heads, room: int) -> Tiling | None:

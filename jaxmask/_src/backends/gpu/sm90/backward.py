@@ -44,11 +44,11 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
         dq, stats = backward_dq(own, anchors, block_list, together, scoring, operands, dq_dtype)
         d_operands = operands.collect()
 
-    has_bias = scoring.score_mod is not None and scoring.score_mod.has_bias
+    loads_pairs = (mod := scoring.score_mod) is not None and bool(mod.has_bias or mod.tables)
     shape = (
         tiles.BANDED_TILE
         if strategy is Strategy.BANDED
-        else tiles.backward_tile(dim, has_bias, halved)
+        else tiles.backward_tile(dim, loads_pairs, halved)
     )
     operands = OperandGradients.of(by_key, sizes, shape, reproducible, halved)
     inputs = (cleared if strategy is Strategy.WIDE else inputs)._replace(stats=stats)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, opaque_zero, transposed
+from jaxmask._src.backends.gpu.common.fragments import ROWS, WARP, Ref, opaque_zero, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like, width
 from jaxmask._src.backends.gpu.common.padding import Padding
@@ -37,8 +37,6 @@ from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
 from jaxmask._src.planning.block_list import BlockList, TileShape, column_tile
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
-
-_WARP = 32
 
 
 class _Refs(NamedTuple):
@@ -75,7 +73,8 @@ def backward_dkv(
         dq, splits = None, None
     listed = splits and splits.jobs
     blocks = count = order.size if listed is None else listed.shape[1]
-    if stays_resident(inputs.q, inputs.k, shape, strategy):
+    # Adding to a bias's gradient, resident blocks take an eighth longer.
+    if stays_resident(inputs.q, inputs.k, shape, strategy) and not operands.wanted:
         blocks = resident_blocks(count)
     refs = _Refs(
         inputs=inputs,
@@ -129,7 +128,7 @@ def _produce(refs: _Refs, jobs: Jobs) -> None:
 
     def load_queries(stream: QueryStream, steps: Steps) -> None:
         def load(step: Array, visit: Visit) -> None:
-            stream.load(step, visit, _WARP)
+            stream.load(step, visit, WARP)
             if dq is not None:
                 dq.zeroing.admit(queries, step)
 
@@ -138,7 +137,7 @@ def _produce(refs: _Refs, jobs: Jobs) -> None:
     def load_keys(stream: QueryStream, steps: Steps) -> None:
         pl.when(steps.end > steps.first)(stream.prefetch_own)
         own.acquire(stream.turn)
-        load, skip = functools.partial(stream.load_own, _WARP), lambda: own.skip(stream.turn)
+        load, skip = functools.partial(stream.load_own, WARP), lambda: own.skip(stream.turn)
         lax.cond(steps.end > steps.first, load, skip)
         if queue is not None:
             queue.post_next(jobs)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.support import (
-    MOST_DECODED_QUERIES,
     MOST_SHORT_KEYS,
+    is_decoding,
     is_halved,
     needs_small_tiles,
 )
@@ -44,20 +44,20 @@ BANDED_TILE = TileShape(128, 64, by_key=True)
 
 def why_slower(request: Request) -> str | None:
     """Than the portable kernels."""
-    dim, is_decoding = max(request.dim, request.value_dim), request.q_len <= MOST_DECODED_QUERIES
+    dim, decodes = max(request.dim, request.value_dim), is_decoding(request.q_len, request.kv_len)
     if request.is_stored:
         return "Hopper's kernels would copy a cache of pages or of 8 bits"
     if is_halved(dim):  # They have no such heads, so this leaves the call to blockwise.
         is_padded = any(n % 64 or not is_halved(n) for n in (request.dim, request.value_dim))
-        is_copied = is_padded and is_decoding and request.kv_len > MOST_SHORT_KEYS
+        is_copied = is_padded and decodes and request.kv_len > MOST_SHORT_KEYS
         return "Hopper's kernels would copy the cache at every step" if is_copied else None
-    if any(needs_small_tiles(side) for size in request.block_sizes for side in size[is_decoding:]):
+    if any(needs_small_tiles(side) for size in request.block_sizes for side in size[decodes:]):
         return "Hopper's tiles are larger than the mask's blocks"
     # The most keys up to which the portable kernels win. Here a head has 64 dims or more, and a
     # tile 128 queries.
     is_half_empty = dim <= 32 or request.q_len <= 64
     most_keys = MOST_SHORT_KEYS if is_half_empty else 128 if dim <= 64 else 64
-    if not is_decoding and request.kv_len <= most_keys:
+    if not decodes and request.kv_len <= most_keys:
         return "Hopper's tiles are larger than the heads or the sequence"
     return None
 
@@ -82,11 +82,12 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     return _side_by_side(consumers, keys, kind)
 
 
-def backward_tile(dim: int, has_bias: bool = False, is_halved: bool = False) -> TileShape:
+def backward_tile(dim: int, loads_pairs: bool = False, is_halved: bool = False) -> TileShape:
     if dim > 128:  # dK and dV of 64 keys need the registers of both consumers.
         return TileShape(64, 32 if is_halved else 64, by_key=True)  # `Halves` needs room too.
-    # dK and dV, the scores and their gradient take 192 registers either way. A bias needs more.
-    return TileShape(128, 64 if dim > 64 or has_bias else 128, by_key=True)
+    # dK and dV, the scores and their gradient take 192 registers either way.
+    # A bias or a table, which `loads_pairs`, needs more.
+    return TileShape(128, 64 if dim > 64 or loads_pairs else 128, by_key=True)
 
 
 def scores_tile(dim: int) -> TileShape:
