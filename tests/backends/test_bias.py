@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.checks import large, not_interpreted
-from tests.support.data import holes, normal
+from tests.support.checks import kernels_only, large, not_interpreted
+from tests.support.data import holes, normal, patches
 from tests.support.decoding import slow_without_kernels
-from tests.support.rules import EVERYTHING, causal, padding
+from tests.support.rules import EVERYTHING, causal, from_array, padding
 
 T, S = 257, 260  # So that sums over queries, too, span tiles on every backend.
 RULE = causal() & padding(np.arange(S) >= S - T + 3)  # The first three queries see nothing.
@@ -34,6 +34,15 @@ def test_shapes_and_dtypes_of_bias(backend, pytestconfig, shape, bias_dtype, dim
         slow_without_kernels(backend, pytestconfig)
     bias = normal(*shape, dtype=jnp.dtype(bias_dtype))
     backend.check(causal(), inputs(backend, dim=dim), bias=bias)
+
+
+@kernels_only
+@not_interpreted
+@pytest.mark.parametrize(("mask_heads", "dim"), [(1, 32), (4, 128)])
+def test_a_bias_is_loaded_ahead_over_heads_and_skipped_tiles(backend, mask_heads, dim):
+    visible = patches(2, mask_heads, T, S, size=64) & (np.arange(S) // 128 != 1)
+    x, bias = inputs(backend, heads=4, kv_heads=2, dim=dim), normal(1, 4, T, S, dtype=jnp.bfloat16)
+    backend.check(from_array(visible), x, bias=bias)
 
 
 @not_interpreted

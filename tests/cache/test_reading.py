@@ -170,13 +170,13 @@ def test_the_error_of_8_bits(backend, record_property, storage, bound):
 def test_8_bits_are_read_as_they_are_stored(backend, storage, page_size, T, dim, other_dtype):
     backend = dataclasses.replace(backend, dtype=jnp.dtype(other_dtype or backend.dtype))
     x = backend.inputs(T, 150, batch=(2,), heads=4, kv_heads=2, dim=dim)
-    shape, real = (2, 192, 2, dim, x.q.dtype), np.arange(150) < np.array([[150], [77]])
+    shape, real = (2, 336, 2, dim, x.q.dtype), np.arange(150) < np.array([[150], [77]])
 
     @quick_jit
     def run(q, k, v):
         plain = cache = jm.KVCache.empty(*shape, storage=storage).append(k, v, real)
         if page_size:
-            empty = jm.PagedKVCache.empty(*shape, pages=20, page_size=page_size, storage=storage)
+            empty = jm.PagedKVCache.empty(*shape, pages=42, page_size=page_size, storage=storage)
             cache = empty.append(k, v, real)
         return cache.read(q, implementation=backend.name), plain
 

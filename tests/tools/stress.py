@@ -73,6 +73,14 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
             ((5,), 203, 197, 4, 2, 40, 56),
             rules.padding(data.holes(5, 197), q_valid=np.arange(203) < 50 * np.arange(5)[:, None]),
         ),
+        "tiny": case(
+            ((67,), 13, 15, 6, 3, 40, 56),
+            causal & rules.padding(kv_lengths=np.arange(67) % 16),
+            bias=data.normal(1, 6, 13, 15),
+        ),
+        "bias": case(
+            ((3,), 301, 333, 2, 2, 32, 32), causal, bias=data.normal(1, 2, 301, 333, dtype=dtype)
+        ),
         "few-keys": dataclasses.replace(
             case(((70,), 197, 197, 2, 2, 64, 64), rules.EVERYTHING), is_tiled=False
         ),

@@ -16,6 +16,7 @@ TOKENS = 8192
 IDS = np.arange(2 * TOKENS).reshape(2, TOKENS) // 300
 LENGTHS = np.array([100, 2000])
 
+
 MAIN_CONFIGURATIONS = {
     "causal-64": (64, jm.causal, {}),
     "causal-96": (96, jm.causal, {}),
@@ -61,6 +62,17 @@ def test_no_spills_with_a_formula():
         return jm.from_fn(lambda b, h, p, r: (p - r) % 3 == 0) & jm.segments(IDS)
 
     assert_fast(assemble_training(128, make_mask, {}), kernels=4)
+
+
+def test_no_spills_with_the_gradient_of_a_table():
+    def total(x, table):
+        def by_distance(score, b, h, i, j):
+            return score + table[h, jnp.clip(j - i, -32, 32) + 32]
+
+        return jm.attention(x, x, x, score_fn=by_distance, implementation="pallas").sum()
+
+    x = jax.ShapeDtypeStruct((2, TOKENS, 8, 64), jnp.bfloat16)
+    assert_fast(assemble(jax.grad(total, (0, 1)), x, np.zeros((8, 65), np.float32)), kernels=4)
 
 
 def test_no_new_spills_at_64_dims_without_shared_key_heads():

@@ -33,10 +33,11 @@ def test_the_portable_kernels_leave_room_for_mosaics_own_byte(monkeypatch, kibib
     from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
 
     def train_and_decode(x):
-        def attend(q):
-            return jm.attention(q, x, x, implementation="pallas_mma").sum()
+        def attend(q, kv=x):
+            return jm.attention(q, kv, kv, implementation="pallas_mma").sum()
 
-        return jax.grad(attend)(x), jax.jvp(attend, (x,), (x,)), attend(x[:, :1])
+        tiny = jax.grad(lambda y: attend(y, y))(x[:, :16])
+        return jax.grad(attend)(x), jax.jvp(attend, (x,), (x,)), attend(x[:, :1]), tiny
 
     monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.backend._room", lambda: kibibytes << 10)
     jax.clear_caches()

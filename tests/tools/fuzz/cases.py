@@ -59,7 +59,9 @@ class Case:
         """The backend, and for the kernels the kind of call, which decides those that run."""
         if self.function != "attention" or not needs_cuda(self.implementation):
             return f"{self.implementation} {self.function}"
-        forward = f"{self.implementation} {'decode' if self.sizes.T <= 32 else 'forward'}"
+        _, T, S, *_ = self.sizes
+        decodes = T <= 32 and (S > 16 * T or self.implementation == "pallas")
+        forward = f"{self.implementation} {'decode' if decodes else 'forward'}"
         if max(self.sizes.dim, self.sizes.value_dim) > 128:
             return f"{forward}, wide heads"
         if self.is_banded:
@@ -146,7 +148,7 @@ def _banded(rng, implementation, sizes, dtype):
 def _sizes(rng, longest):
     def length():
         at_edge = pick(rng, 32, 64, 128, 128, 192, 256, 256, 384, 512, 640) + rng.integers(-1, 2)
-        anywhere, tiny = rng.integers(longest // 4, longest) + 1, rng.integers(1, 10)
+        anywhere, tiny = rng.integers(longest // 4, longest) + 1, rng.integers(1, 18)
         return int(min(pick(rng, *[at_edge] * 5, *[anywhere] * 6, tiny), longest))
 
     S = length()

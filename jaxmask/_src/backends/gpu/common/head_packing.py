@@ -80,7 +80,7 @@ class PackedCall(NamedTuple):
     packing: HeadPacking
     q: Float[Array, "batch kv_heads rows dim"]
     scoring: Scoring
-    bundle: Array  # The block list, and which keys are real.
+    bundle: Ref  # The block list, and which keys are real.
     unbundle: Callable[[Ref], tuple[BlockList, Ref | None]]
 
     @classmethod

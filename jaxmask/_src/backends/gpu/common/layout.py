@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Int32, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from jaxmask._src.backends.correction import Correction
 from jaxmask._src.backends.gpu.common import thread_order
@@ -20,6 +20,7 @@ from jaxmask._src.scores.scoring import Scoring
 
 LONGEST_TILE = 128  # Every side of a backward tile divides this, so one padding serves them all.
 _MOST_COPIED_PAIRS = 1 << 24  # A larger bias is seldom read often enough to repay a copy.
+_MOST_BUNDLED = 1 << 18  # Copying more numbers takes longer than a launch.
 
 
 class BackwardInputs(NamedTuple):
@@ -76,17 +77,20 @@ def attended_like(out: Any, per_query: tuple[int, ...], scoring: Scoring) -> Att
     return out, Normaliser(floats, floats), correction if scoring.wants_correction else None
 
 
-def bundled(tables: Any) -> tuple[Int32[Array, "n"], Callable[[Any], Any]]:
-    """Joins a tree of int32 arrays into one. The function splits a reference to that up again.
+def bundled(tables: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Joins a tree's small int32 arrays into one. The function takes references to what it gives.
 
     XLA then makes them all in one kernel, not in one each.
     """
     arrays, structure = jax.tree.flatten(tables)
-    flat = [pad_axis(x.ravel(), 0, round_up(x.size, 4)) for x in arrays]  # Aligned for vectors.
-    starts = [0, *itertools.accumulate(x.size for x in flat)]
-    places = [(pl.ds(start, x.size), x.shape) for start, x in zip(starts, arrays, strict=False)]
+    small = {n: x for n, x in enumerate(arrays) if x.size <= _MOST_BUNDLED}
+    flat = [pad_axis(x.ravel(), 0, round_up(x.size, 4)) for x in small.values()]  # For vectors.
+    starts = itertools.accumulate((x.size for x in flat), initial=0)
+    places = {n: (pl.ds(next(starts), x.size), x.shape) for n, x in small.items()}
 
     def split(bundle: Any) -> Any:
-        return structure.unflatten(bundle.at[part].reshape(shape) for part, shape in places)
+        joined, large = bundle
+        own = {n: joined.at[part].reshape(shape) for n, (part, shape) in places.items()} | large
+        return structure.unflatten(own[n] for n in range(len(arrays)))
 
-    return jnp.concatenate(flat), split
+    return (jnp.concatenate(flat), {n: x for n, x in enumerate(arrays) if n not in small}), split

@@ -88,11 +88,16 @@ class Scorer:
         return lambda: jnp.minimum(sink * (1 / self.unit), HIGHEST)
 
     def preload_bias(self, tile: Tile) -> Array | None:
-        """Starts loading a bias that is in `thread_order`. The tile may lie past the last."""
-        if (mod := self._scoring.score_mod) is None or not mod.has_bias or mod.arrays[0].ndim < 5:
+        """Starts loading a bias for `loading`, if it is in `thread_order` and has 16 bits.
+
+        Within a step, ptxas would put the load just before its use. The tile may lie outside.
+        """
+        mod = self._scoring.score_mod
+        bias = mod.arrays[0] if mod is not None and mod.has_bias else None
+        if bias is None or bias.ndim < 5 or bias.dtype.itemsize > 2:
             return None
-        last = mod.arrays[0].shape[3] * LANES - tile.width
-        return tile._replace(first_column=jnp.clip(tile.first_column, 0, last)).pairs(mod.arrays[0])
+        first = jnp.clip(tile.first_column, 0, bias.shape[3] * LANES - tile.width)
+        return tile._replace(first_column=first).pairs(bias)
 
     def loading(self, tile: Tile, bias: Array | None = None) -> "Scorer":
         """For one tile. Make it before waiting for the products: it starts loading the options."""

@@ -10,7 +10,7 @@ gradients, dK and dQ. Each then holds one sum in place of two, and so has room f
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,6 @@ from jaxmask._src.scores.scoring import Scoring
 
 _DK, _DV = range(2)
 _Totals = dict[int, list[Array]]  # Those of dK and dV that a warpgroup sums.
-_Carry = tuple[_Totals, Sequence[Array | None]]
 
 
 class _Refs(NamedTuple):
@@ -124,15 +123,14 @@ class _Kernel(NamedTuple):
     item: Item  # Its head is a key head.
     scorer: Scorer
     operands: OperandGradients
-    biases: Sequence[Array | None] = ()  # Of the step's bands, where they are preloaded.
 
     def run(self, split: Split | None) -> None:
         if not self.tiling.has_roles:
-            return self._sum(split, (_DK, _DV), _Kernel._step, (self._add_drift, self._add_dq))
+            return self._sum(split, (_DK, _DV), self._step, (self._add_drift, self._add_dq))
         lax.cond(
             lax.axis_index("warpgroup") == 0,
-            lambda: self._sum(split, (_DV,), _Kernel._step_for_dv, (self._add_drift,), copiers=128),
-            lambda: self._sum(split, (_DK,), _Kernel._step_for_dk, (self._add_dq,), copiers=0),
+            lambda: self._sum(split, (_DV,), self._step_for_dv, (self._add_drift,), copiers=128),
+            lambda: self._sum(split, (_DK,), self._step_for_dk, (self._add_dq,), copiers=0),
         )
 
     def _sum(
@@ -149,16 +147,14 @@ class _Kernel(NamedTuple):
         bands, has_sums = self.tiling.bands, isinstance(self.refs.dq, DqAccumulator)
         zeros = {n: [matrix_of(0, self.tiling.width(refs.own[n]))] * bands for n in wanted}
 
-        def preload(visit: Visit, carry: _Carry) -> _Carry:
-            load = self.scorer.preload_bias if has_sums and _DV in wanted else lambda _: None
-            return carry[0], [*map(load, self._tiles(visit))]
-
-        def one_step(visit: Visit, carry: _Carry, *rest: Any) -> _Carry:
-            return step(self._replace(biases=carry[1]), visit, carry[0], *rest), []
-
         def along(pipeline: Pipeline[Visit], totals: _Totals) -> _Totals:
-            run = pipeline._replace(copiers=copiers, by_warp=self.tiling.by_warp).run
-            return run(one_step, (totals, []), afterwards if has_sums else (), preload)[0]
+            run = pipeline._replace(copiers=copiers).run
+            return run(step, totals, afterwards if has_sums else (), preload)
+
+        def preload(visit: Visit) -> Visit:
+            # Without the MMA for dQ to hide it, an early load only takes registers.
+            load = self.scorer.preload_bias if has_sums and _DV in wanted else lambda _: None
+            return visit._replace(biases=[*map(load, self._tiles(visit))])
 
         stream = functools.partial(refs.stream.each_pipeline, refs.block_list, self.item, kv_heads)
         totals = stream(own, split, along, zeros, self.tiling.by_warp)
@@ -236,7 +232,7 @@ class _Kernel(NamedTuple):
     ) -> tuple[mma.Bands, list[list[Array]]]:
         """With their slopes."""
         masks = [TileMask(self.refs.block_list, x.tile, visit.walk.entry) for x in gradients]
-        loading = [x.at(x.tile, bias) for x, bias in zip(gradients, self.biases, strict=True)]
+        loading = [x.at(x.tile, bias) for x, bias in zip(gradients, visit.biases, strict=True)]
         bands = zip(loading, mma.dots(self._own()[0], q), masks, strict=True)
         level, is_shifted = functools.partial(gradients[0].stat, LEVEL), gradients[0].is_shifted()
         prefetch()
@@ -270,9 +266,8 @@ class _Kernel(NamedTuple):
     def _swap(self, d_scores: mma.Bands) -> None:
         mine, _ = bands_of(self.item, self.tiling)
         for n, band in enumerate(d_scores):
-            stores.to_shared(
-                band, self.refs.d_scores.at[pl.ds(mine.start + n * ROWS, min(ROWS, mine.size))]
-            )
+            rows = pl.ds(mine.start + n * ROWS, mine.size // len(d_scores))
+            stores.to_shared(band, self.refs.d_scores.at[rows])
 
     def _add_drift(self, visit: Visit) -> None:
         assert isinstance(self.refs.dq, DqAccumulator)

@@ -63,20 +63,20 @@ class Pipeline(NamedTuple, Generic[_Place]):
         compute: Callable[..., _Carry],
         carry: _Carry,
         afterwards: Sequence[Callable[[_Place], None]] = (),
-        preload: Callable[[_Place, _Carry], _Carry] = lambda _, carry: carry,
+        preload: Callable[[_Place], _Place] = lambda place: place,
     ) -> _Carry:
         """Calls `compute(place, carry, prefetch, *tiles)` for each step.
 
         That must call `prefetch`, best where it leaves shared memory idle. `afterwards` follow
-        once all threads are through it, and may not read the step's tiles. `preload` starts loads
-        into the carry, for the next place. It must be safe past the last step.
+        once all threads are through it, and may not read the step's tiles. `preload` adds to a
+        place what it starts loading into registers, a step early. Like `advance`, it may overrun.
         """
         ahead, places = max(self.stages - 1, 1), [self.first]
         self._start(self.steps > 0, self.own)
         for step in range(ahead):
             self._fetch(jnp.int32(step), places[-1])
             places.append(self.advance(places[-1]))
-        carry = preload(self.first, carry)
+        places[0] = preload(self.first)
         self._land(jnp.int32(0), self.first, ahead - 1, self.own)
 
         def one_step(
@@ -88,17 +88,19 @@ class Pipeline(NamedTuple, Generic[_Place]):
             land = functools.partial(self._land, step + 1, places[1], ahead - 1)
             following = self.advance(places[-1])
             if self.stages > 1:
-                carry = preload(places[1], compute(places[0], carry, fetch, *tiles))
+                carry = compute(places[0], carry, fetch, *tiles)
+                upcoming = preload(places[1])
                 land()
             else:  # The one slot is free only now, and `afterwards` hides its copies.
-                carry = preload(places[1], compute(places[0], carry, lambda: None, *tiles))
+                carry = compute(places[0], carry, lambda: None, *tiles)
+                upcoming = preload(places[1])
                 threads.meet(self.by_warp)
                 fetch()
             for finish in afterwards:
                 finish(places[0])
             if self.stages == 1:
                 land()
-            return [*places[1:], following], carry
+            return [upcoming, *places[2:], following], carry
 
         return lax.fori_loop(jnp.int32(0), self.steps, one_step, (places, carry))[1]
 

@@ -30,6 +30,7 @@ _Carry = TypeVar("_Carry")
 class Visit(NamedTuple):
     walk: Walk
     head: Array
+    biases: Sequence[Array | None] = ()  # Of a warpgroup's bands, once they are preloaded.
 
 
 @pytree
@@ -90,12 +91,17 @@ class QueryStream(NamedTuple):
         """Heads that share their block list share a pipeline, and others have one each."""
         group = self.sources[0].shape[2] // kv_heads
         first_head = item.head * group
+
+        def pipeline(first: Array, heads: int) -> Pipeline[Visit]:
+            made = self._pipeline(block_list, item, first, heads, own, split)
+            return made._replace(by_warp=by_warp)
+
         if block_list.step_counts.shape[1] == 1 or group == 1:
-            return run(self._pipeline(block_list, item, first_head, group, own, split), carry)
+            return run(pipeline(first_head, group), carry)
 
         def of_head(head: Array, carry: _Carry) -> _Carry:
             threads.meet(by_warp)  # The last pipeline's tiles are free.
-            return run(self._pipeline(block_list, item, head, 1, own, split), carry)
+            return run(pipeline(head, 1), carry)
 
         return lax.fori_loop(first_head, first_head + group, of_head, carry)
 
