@@ -2,10 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32, Shaped
 
@@ -25,12 +27,14 @@ from jaxmask._src.terms.formula import Formula, for_each_pair
 from jaxmask._src.terms.terms import BandBits, Bits, Term
 from jaxmask._src.tracing.functions import trace
 from jaxmask._src.tracing.lookups import By, Lookups, checked_by
-from jaxmask._src.tracing.program import Atom, Program, Variable, elementwise
+from jaxmask._src.tracing.program import Atom, Program, Step, Variable, elementwise
 
 # A band's bits reach so far beyond it, so that a tile on its edge is planned by its own pairs.
 _MARGIN = 256
 # Beyond so many, a confined function has no bits. Fewer are cheap, and skip tiles exactly.
 _MOST_STORED_PAIRS = 8192**2
+# Outside a call, a constant divisor is checked for each pair: seconds, for a million tokens.
+_DIVISIONS = {lax.div_p: jax.jit(lax.div), lax.rem_p: jax.jit(lax.rem)}
 
 
 @arguments.follows_variables
@@ -111,6 +115,14 @@ class _Name:
         if isinstance(fn, functools.partial):
             return cls(f"partial({cls.of(fn.func).text}, ...)")
         return cls(getattr(fn, "__name__", f"<{type(fn).__name__}>"))
+
+
+def _run(step: Step, *args: Array) -> Sequence[Array]:
+    if (divide := _DIVISIONS.get(step.primitive)) is None:
+        return step.run(*args)
+    return [
+        divide(*(jnp.asarray(x, atom.dtype) for x, atom in zip(args, step.inputs, strict=True)))
+    ]
 
 
 def _per_token(
@@ -229,7 +241,7 @@ class FromFunction(Mask):
         part = self.program.part_for(result) if result else self.program
         read, unread = part.sources(part.outputs[0]), jnp.zeros((1,) * 4, jnp.int32)
         args = (x if n in read else unread for n, x in enumerate((b, h, p, r)))
-        return elementwise(lambda *scalars: part(*scalars, *self.captured)[0], *args)
+        return elementwise(lambda *scalars: part(*scalars, *self.captured, run=_run)[0], *args)
 
     def _select(self, selection: Selection) -> Mask:
         if self.by != "index":
