@@ -17,6 +17,7 @@ from jaxmask._src.backends import registry
 from jaxmask._src.backends.gpu.sm90 import tiles as hoppers_tiles
 from jaxmask._src.planning.block_list import TileShape
 from tests.backends.toy import Toy
+from tests.support import backends
 from tests.support.checks import Backend
 from tests.support.rules import causal
 from tests.support.score_mods import NOT_FUSED, every_option, relative_table
@@ -142,6 +143,13 @@ def test_hopper_leaves_small_shapes_to_the_portable_kernels(pretend, T, S, dim, 
             T * block,
             0,
         )
+
+
+@pytest.mark.parametrize("name", ["pallas", "pallas_mma"])
+def test_the_suite_does_not_skip_a_family_that_can_run(pretend, name):
+    pretend(*HOPPER)
+    with mock.patch.object(hoppers_tiles, "why_slower", WHY_SLOWER):
+        assert backends.why_not(name, has_gpu=False) is None
 
 
 def test_a_wide_head_does_not_hide_another_obstacle(pretend):

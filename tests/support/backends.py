@@ -75,5 +75,5 @@ def why_not(name, *, has_gpu):
 
 
 def _why_not(name, dtype, dim=64):
-    request = Request(default_device(), jnp.dtype(dtype), dim, dim, 1, 1, is_named=True)
+    request = Request(default_device(), jnp.dtype(dtype), dim, dim, 4096, 4096, is_named=True)
     return registry.named(name).why_not(request)
