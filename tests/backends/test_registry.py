@@ -201,15 +201,23 @@ def test_a_score_fn_that_the_kernels_cannot_run(pretend, score_fn, options, reas
 
 @lowers_kernels
 @pytest.mark.parametrize(
-    ("capability", "dtype", "dim"),
-    [("8.0", "bfloat16", 128), ("8.6", "bfloat16", 256), ("9.0", "float32", 64)],
+    ("capability", "dtype", "dim", "T", "softcap"),
+    [
+        ("8.0", "bfloat16", 128, 1024, None),
+        ("8.6", "bfloat16", 256, 1024, None),
+        ("9.0", "float32", 64, 1024, None),
+        ("9.0", "bfloat16", 32, 12, 3.0),
+    ],
 )
-def test_a_plan_leaves_the_portable_kernels_nothing_to_plan(pretend, capability, dtype, dim):
+def test_a_plan_leaves_the_portable_kernels_nothing_to_plan(
+    pretend, capability, dtype, dim, T, softcap
+):
     pretend("gpu", capability)
     jax.clear_caches()  # A plan's tiles are cached by the platform, and this one is pretended.
-    plan = jax.eval_shape(lambda n: (jm.causal() | jm.prefix(n)).plan(1024, 1024), 3)
-    x = jax.ShapeDtypeStruct((1, 1024, 2, dim), dtype)
-    loss = jax.grad(lambda x, plan: jm.attention(x, x, x, plan, implementation="pallas").sum())
+    plan = jax.eval_shape(lambda n: (jm.causal() | jm.prefix(n)).plan(T, T), 3)
+    x = jax.ShapeDtypeStruct((1, T, 2, dim), dtype)
+    options = {"implementation": "pallas_mma" if softcap else "pallas", "softcap": softcap}
+    loss = jax.grad(lambda x, plan: jm.attention(x, x, x, plan, **options).sum())
     with mock.patch("jaxmask._src.planning.visibility.make_block_list", side_effect=AssertionError):
         assert "jaxmask_mma_backward_dkv" in str(jax.make_jaxpr(loss)(x, plan))
     jax.clear_caches()

@@ -73,6 +73,13 @@ def test_a_function_gets_int32_and_the_index_into_the_flattened_batch():
     )
 
 
+def test_a_function_that_was_traced_in_64_bits_divides_outside_them():
+    with jax.enable_x64():
+        ids = jnp.arange(6)
+        mask = jm.from_fn(lambda b, h, p, r: ids[p] // 3 == ids[r] // 3)
+    np.testing.assert_array_equal(mask.to_array(6, 6)[0, 0], np.kron(np.eye(2), np.ones((3, 3))))
+
+
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [((T, S), (1, 1)), ((1, HEADS, 1, S), (1, HEADS)), ((3, 1, T, 1), (3, 1))],

@@ -129,6 +129,17 @@ def test_an_eager_call_of_the_same_structure_is_not_compiled_again(name):
         jm.attention(X[:, :7], X, X, softcap=len(name) + ord(name[0]), **CALLS[name](6))
 
 
+@pytest.mark.parametrize("method", ["to_array", "to_bias", "pack", "plan"])
+def test_a_method_compiles_once_for_a_structure_and_moves_nothing_unasked(method):
+    def call():
+        return getattr(jm.from_fn(lambda b, h, p, r: (p - r) % 3 == 0), method)(9, 11)
+
+    with jax.transfer_guard("disallow"):
+        call()
+    with nothing_compiles():
+        call()
+
+
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
 def test_functions_that_differ_only_in_their_derivative_are_not_taken_for_equal(kind):
     def gradient(slope):

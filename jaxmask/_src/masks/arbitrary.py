@@ -118,11 +118,11 @@ class _Name:
 
 
 def _run(step: Step, *args: Array) -> Sequence[Array]:
-    if (divide := _DIVISIONS.get(step.primitive)) is None:
+    divide, dtype = _DIVISIONS.get(step.primitive), step.outputs[0].dtype
+    # A call would narrow the 64-bit values of a function that was traced under x64.
+    if divide is None or dtype.itemsize > 4:
         return step.run(*args)
-    return [
-        divide(*(jnp.asarray(x, atom.dtype) for x, atom in zip(args, step.inputs, strict=True)))
-    ]
+    return [divide(*(jnp.asarray(x, dtype) for x in args))]
 
 
 def _per_token(

@@ -217,11 +217,7 @@ class Mask:
         """
         sizes = evaluated_at(self, "to_array", T, S, batch, heads)
         require_room(f"to_array of shape {sizes.shape}", math.prod(sizes.shape), _PASS_THE_MASK)
-
-        def evaluate(mask: Mask) -> Array:
-            visible = dense(mask._term(MaskContext.of(sizes)), *sizes[2:])
-            return mask._none_if_unsound(sizes.unflatten(visible))
-
+        evaluate = functools.partial(_dense, sizes=sizes)
         return with_auto_axes(evaluate, self, like=lambda: spec_of(self, sizes))
 
     def to_bias(
@@ -236,11 +232,10 @@ class Mask:
         """The additive mask: 0 where visible, and the dtype's lowest finite value elsewhere."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"dtype must be a float dtype, got {jnp.dtype(dtype)}.")
-        shape, zero = evaluated_at(self, "to_bias", T, S, batch, heads).shape, jnp.zeros((), dtype)
-        nbytes = math.prod(shape) * zero.dtype.itemsize
+        shape = evaluated_at(self, "to_bias", T, S, batch, heads).shape
+        nbytes = math.prod(shape) * jax.dtypes.canonicalize_dtype(dtype).itemsize
         require_room(f"An additive mask of shape {shape}", nbytes, _PASS_THE_MASK)
-        visible = self.to_array(T, S, batch=batch, heads=heads)
-        return self._nan_if_unsound(jnp.where(visible, zero, jnp.finfo(zero.dtype).min), -2, -1)
+        return _additive(self, self.to_array(T, S, batch=batch, heads=heads), jnp.dtype(dtype))
 
     def pack(
         self, T: int, S: int, *, batch: Batch | None = None, heads: int | None = None
@@ -315,3 +310,15 @@ class Mask:
         tiles of 2 x 2: 3 full, 2 partial, 1 skipped
         """
         return METHODS.show(self, METHODS.request(self, T, S, sequence, head, tile))
+
+
+@functools.partial(jax.jit, static_argnames="sizes")
+def _dense(mask: Mask, sizes: Sizes) -> Bool[Array, "*batch heads T S"]:
+    visible = dense(mask._term(MaskContext.of(sizes)), *sizes[2:])
+    return mask._none_if_unsound(sizes.unflatten(visible))
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _additive(mask: Mask, visible: Bool[Array, "*pairs"], dtype: DTypeLike) -> Array:
+    zero = jnp.zeros((), dtype)
+    return mask._nan_if_unsound(jnp.where(visible, zero, jnp.finfo(zero.dtype).min), -2, -1)

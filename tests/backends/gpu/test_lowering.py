@@ -24,6 +24,17 @@ def test_ragged_shapes_lower(family, name):
     assert "mosaic_gpu" in lowered.as_text()
 
 
+@pytest.mark.parametrize("family", stress.KERNELS)
+def test_decoding_lowers_where_every_table_is_large(family):
+    def step(q, kv, lengths):
+        return jm.attention(q, kv, kv, jm.padding(kv_lengths=lengths), implementation=family)
+
+    batch = 2**18 + 1
+    q, kv = (jax.ShapeDtypeStruct((batch, n, 1, 32), "bfloat16") for n in (1, 32))
+    traced = jax.jit(step).trace(q, kv, jax.ShapeDtypeStruct((batch,), "int32"))
+    assert "decode" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize(
     ("kibibytes", "dtype", "dim"),
     [(99, "bfloat16", 256), (99, "float32", 128), (163, "bfloat16", 128)],

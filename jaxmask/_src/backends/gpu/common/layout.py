@@ -93,4 +93,5 @@ def bundled(tables: Any) -> tuple[Any, Callable[[Any], Any]]:
         own = {n: joined.at[part].reshape(shape) for n, (part, shape) in places.items()} | large
         return structure.unflatten(own[n] for n in range(len(arrays)))
 
-    return (jnp.concatenate(flat), {n: x for n, x in enumerate(arrays) if n not in small}), split
+    large = {n: x for n, x in enumerate(arrays) if n not in small}
+    return (jnp.concatenate(flat) if flat else None, large), split

@@ -69,8 +69,9 @@ class Portable(Backend):
             is_small = heads.has_small_blocks or heads.keys <= support.MOST_SHORT_KEYS
             if has_better and itemsize == 2 and dim > 64 and not is_small:
                 continue
-            for table in (tiles.forward, tiles.backward_dkv, tiles.backward_dq):
-                if tiling := table(heads, _room()):
+            tables = tiles.forward, tiles.backward_dkv, tiles.backward_dq
+            for table, sizes in itertools.product(tables, (heads, heads.for_sums_of_dq())):
+                if tiling := table(sizes, _room()):
                     shapes.add(tiling.shape(by_key=table is tiles.backward_dkv))
         return shapes
 
@@ -149,8 +150,7 @@ def _backward(reproducible: bool, inputs: Inputs, saved: BackwardArgs) -> Gradie
     from jaxmask._src.backends.gpu.sm80.backward import backward, can_finish_dq
 
     heads = _heads(inputs).for_backward()
-    if not can_finish_dq(inputs, saved):  # Only blocks add to its sums, and no single warps.
-        heads = heads._replace(queries=tiles.LONG)
+    heads = heads if can_finish_dq(inputs, saved) else heads.for_sums_of_dq()
     tilings = _tiling(tiles.backward_dkv, heads), _tiling(tiles.backward_dq, heads)
     *padded, d_arrays = backward(_aligned(inputs), saved, *tilings, reproducible=reproducible)
     dq, dk, dv = (d[..., : x.shape[3]] for d, x in zip(padded, inputs[:3], strict=True))

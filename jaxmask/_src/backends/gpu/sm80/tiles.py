@@ -116,6 +116,10 @@ class Heads(NamedTuple):
     def for_backward(self) -> "Heads":
         return self.padded(_BACKWARD_MULTIPLE)
 
+    def for_sums_of_dq(self) -> "Heads":
+        """Only blocks add to those, and no single warps."""
+        return self._replace(queries=max(self.queries, TINY + 1))
+
     def room(self, rows: int, *widths: int) -> int:
         """The bytes of a buffer of each width."""
         return sum(round_up(rows * (n * self.itemsize + 16), 1024) for n in widths)
