@@ -223,6 +223,18 @@ def test_a_plan_leaves_the_portable_kernels_nothing_to_plan(
     jax.clear_caches()
 
 
+@lowers_kernels
+@pytest.mark.parametrize("name", ["pallas", "pallas_mma"])
+def test_named_kernels_say_that_they_cannot_run_on_a_cpu(name):
+    def total(x):
+        return jm.attention(x, x, x, implementation=name).sum()
+
+    with jax.default_device("cpu"):
+        for function in (total, jax.grad(total)):
+            with pytest.raises(ValueError, match=r"implementation.*without an NVIDIA GPU"):
+                function(np.ones((1, 8, 2, 16), jax.numpy.bfloat16))
+
+
 def test_a_gpu_without_the_kernels_warns_once_at_the_callers_line(pretend):
     pretend("gpu", "7.5")
     with pytest.warns(UserWarning, match="without its Pallas kernels.*from Ampere on") as caught:

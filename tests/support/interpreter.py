@@ -19,6 +19,7 @@ from jax.experimental import io_callback
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxmask._src.backends import platforms
 from jaxmask._src.backends.gpu.common import (
     combine,
     fusing,
@@ -223,6 +224,7 @@ def interpreted():
     patches = (
         mock.patch.object(plgpu, "copy_smem_to_gmem", _copy_or_add),
         mock.patch.object(plgpu, "atomic_add", _add),
+        mock.patch.object(platforms, "refuse_kernels", lambda: None),
         mock.patch.object(fusing, "why_not_fusible", _not_interpreted(fusing.why_not_fusible)),
         mock.patch.object(primitives, "wgmma_accumulator_store", _store_accumulator),
         _only_in_shared_memory("check_read"),

@@ -109,7 +109,7 @@ class Call:
     def bind(self) -> Inputs:
         query, scoring = self.options.bind(self.operands[0], self.sizes)
         visibility = bind(self.mask, self.sizes)
-        query = self.choice.warning_if_exported(query.reshape(self.sizes.batch, *query.shape[-3:]))
+        query = self.choice.checked_when_lowered(query.reshape(self.sizes.batch, *query.shape[-3:]))
         if isinstance(self.operands[1], Stored):
             key, *value = (x.with_flat_batch() for x in self.operands[1:])
             visibility = replace(visibility, is_of_cache=True)

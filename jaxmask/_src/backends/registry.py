@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
+from jaxmask._src.backends import platforms
 from jaxmask._src.backends.blockwise.backend import Blockwise
 from jaxmask._src.backends.gpu.sm80.backend import Portable
 from jaxmask._src.backends.gpu.sm90.backend import Hopper
@@ -47,8 +46,13 @@ class Choice(NamedTuple):
         if self.is_automatic and self.platform == "gpu" and not self.backend.needs_cuda:
             _warn_once(self.reason, self.backend.name)
 
-    def warning_if_exported(self, query: Any) -> Any:
-        return _warns_on_cuda.bind(query) if self.is_automatic and self.platform == "cpu" else query
+    def checked_when_lowered(self, query: Any) -> Any:
+        """Tracing for a CPU cannot tell whether the program will run, or be exported for a GPU."""
+        if self.platform != "cpu":
+            return query
+        if self.is_automatic:
+            return platforms.warning_on_cuda(query)
+        return platforms.only_on_cuda(query) if self.backend.needs_cuda else query
 
 
 def named(name: str) -> Backend:
@@ -73,26 +77,6 @@ def choose(asked: str | None, request: Request) -> Choice:
             return Choice(backend, reason, platform, is_automatic=True)
         reason = obstacle
     raise AssertionError("The last backend serves every call.")
-
-
-def _lowered_for_cuda(_: Any, query: Any) -> list[Any]:
-    warnings.warn(
-        "jaxmask is lowered for CUDA without its Pallas kernels, and will be much slower, because "
-        'it was traced for a CPU. Pass implementation="pallas" for the kernels, which needs no GPU '
-        'here, or "blockwise" to silence this.',
-        stacklevel=1,
-    )
-    return [query]
-
-
-# The identity. Tracing cannot tell that a program is going to be exported for a GPU.
-_warns_on_cuda = Primitive("jaxmask_without_kernels")
-_warns_on_cuda.def_impl(lambda query: query)
-_warns_on_cuda.def_abstract_eval(lambda query: query)
-mlir.register_lowering(_warns_on_cuda, lambda _, query: [query])
-mlir.register_lowering(_warns_on_cuda, _lowered_for_cuda, platform="cuda")
-ad.deflinear2(_warns_on_cuda, lambda cotangent, _: [cotangent])
-batching.defvectorized(_warns_on_cuda)
 
 
 def _on_cuda_else(cuda: Passes, default: Any) -> Passes:

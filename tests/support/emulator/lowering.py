@@ -15,6 +15,7 @@ from jax.experimental.mosaic.gpu.launch_context import KERNEL_ARG_ID_ATTR
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxmask._src.backends import platforms
 from jaxmask._src.core import device
 from tests.support import cards
 from tests.support.emulator import machine
@@ -32,6 +33,7 @@ def emulated():
     with (
         mock.patch.object(mpmd, "_mpmd_map_fallback_lowering", _lower_for_card),
         mock.patch.object(mosaic, "_mosaic_gpu_lowering_rule", _call_emulator),
+        mock.patch.object(platforms, "refuse_kernels", lambda: None),
         mock.patch.dict(device.SHARED_MEMORY, {device.NOT_NVIDIA: room}),
     ):
         yield
