@@ -16,7 +16,6 @@ TOKENS = 8192
 IDS = np.arange(2 * TOKENS).reshape(2, TOKENS) // 300
 LENGTHS = np.array([100, 2000])
 
-
 MAIN_CONFIGURATIONS = {
     "causal-64": (64, jm.causal, {}),
     "causal-96": (96, jm.causal, {}),

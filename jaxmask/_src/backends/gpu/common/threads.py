@@ -120,6 +120,11 @@ def in_team(by_warp: bool) -> int:
     return WARP if by_warp else WARPS * WARP * lax.axis_size("warpgroup")
 
 
+def thread_in_team(by_warp: bool) -> Number:
+    """In inline code: its place among those."""
+    return thread_in_block() & WARP - 1 if by_warp else thread_in_block()
+
+
 def meet(by_warp: bool = False) -> None:
     """Waits until the team's other threads have come to a `meet`, this one or another."""
     emit("bar.warp.sync 0xffffffff;" if by_warp else f"bar.sync 0, {in_team(False)};")

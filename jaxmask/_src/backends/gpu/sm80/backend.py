@@ -69,8 +69,8 @@ class Portable(Backend):
             is_small = heads.has_small_blocks or heads.keys <= support.MOST_SHORT_KEYS
             if has_better and itemsize == 2 and dim > 64 and not is_small:
                 continue
-            tables = tiles.forward, tiles.backward_dkv, tiles.backward_dq
-            for table, sizes in itertools.product(tables, (heads, heads.for_sums_of_dq())):
+            asked = [(x, heads) for x in (tiles.forward, tiles.backward_dkv, tiles.backward_dq)]
+            for table, sizes in (*asked, (tiles.backward_dkv, heads.for_sums_of_dq())):
                 if tiling := table(sizes, _room()):
                     shapes.add(tiling.shape(by_key=table is tiles.backward_dkv))
         return shapes

@@ -29,7 +29,6 @@ from jaxmask._src.backends.gpu.common.intrinsics import (
     inline,
     run,
     scalar,
-    thread_in_block,
 )
 from jaxmask._src.backends.gpu.common.threads import (
     CHUNK,
@@ -157,8 +156,8 @@ class _Share(NamedTuple):
     @contextlib.contextmanager
     def place(self) -> Iterator[tuple[Number, Number]]:
         """A thread's first row and byte. In a small tile some threads have none, and stay out."""
-        thread, is_small = thread_in_block(), self.downs.step > self.rows
-        thread = thread & WARP - 1 if self.downs.step * self.in_row == WARP else thread
+        thread = threads.thread_in_team(by_warp=self.downs.step * self.in_row == WARP)
+        is_small = self.downs.step > self.rows
         row = thread >> self.in_row.bit_length() - 1
         byte = (thread & self.in_row - 1) * (self.acrosses.step // self.in_row)
         with mgpu.when(value(row < self.rows)) if is_small else contextlib.nullcontext():

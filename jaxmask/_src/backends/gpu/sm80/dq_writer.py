@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common import global_rows, threads
 from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, WARP, Ref, matrix_of
-from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, scalar, thread_in_block
+from jaxmask._src.backends.gpu.common.intrinsics import REF, inline, run, scalar
 from jaxmask._src.backends.gpu.common.threads import NUMBER, Memory, Number, address, value
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
@@ -64,8 +64,7 @@ class DqWriter:
         def finish(
             _: Any, d_scores: Memory, keys: Memory, stats: Memory, dq: Memory, *numbers: Number
         ) -> None:
-            (first_query, scale), thread = numbers, thread_in_block()
-            thread = thread & WARP - 1 if tile.by_warp else thread
+            (first_query, scale), thread = numbers, threads.thread_in_team(tile.by_warp)
             row, column = (
                 (thread >> 5 & down - 1) * mma.SIDE,
                 (thread >> 4 + down.bit_length()) * width,

@@ -7,7 +7,7 @@ from jax.extend.mlir.dialects import arith
 from jaxtyping import Array, Float
 
 from jaxmask._src.backends.gpu.common import threads
-from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, WARP, Ref
+from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, ROWS, Ref
 from jaxmask._src.backends.gpu.common.intrinsics import (
     REF,
     inline,
@@ -21,9 +21,8 @@ def to_shared(x: Float[Array, "rows columns"], tile: Ref) -> None:
     """As an MMA's operand. A `tile` of 16 rows is the warp's own."""
 
     def store(_: Any, x: Any, tile: Memory) -> None:
-        thread = thread_in_block()
-        own_rows = thread & WARP - 1 if tile.type.shape[0] < ROWS else thread
-        own = address(tile, threads.first_row(own_rows), (thread & 3) * 4)
+        thread = threads.thread_in_team(by_warp=tile.type.shape[0] < ROWS)
+        own = address(tile, threads.first_row(thread), (thread & 3) * 4)
         for n, pair in enumerate(x.registers.flat):
             offset = n % 2 * 8 * pitch(tile) + n // 2 * LANES * threads.itemsize(tile)
             for term, word in enumerate(threads.words(pair)):

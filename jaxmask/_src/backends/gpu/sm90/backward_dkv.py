@@ -73,8 +73,7 @@ def backward_dkv(
         dq, splits = None, None
     listed = splits and splits.jobs
     blocks = count = order.size if listed is None else listed.shape[1]
-    # Adding to a bias's gradient, resident blocks take an eighth longer.
-    if stays_resident(inputs.q, inputs.k, shape, strategy) and not operands.wanted:
+    if stays_resident(inputs.q, inputs.k, shape, strategy, learns=bool(operands.wanted)):
         blocks = resident_blocks(count)
     refs = _Refs(
         inputs=inputs,

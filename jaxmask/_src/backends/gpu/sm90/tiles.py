@@ -142,13 +142,15 @@ class Strategy(enum.Enum):
         return cls.TWO_PASS if by_query else cls.SINGLE_PASS
 
 
-def stays_resident(q: Array, k: Array, shape: TileShape, strategy: Strategy) -> bool:
+def stays_resident(q: Array, k: Array, shape: TileShape, strategy: Strategy, learns: bool) -> bool:
     """Whether a block of backward dKV takes one tile of keys after another, to hide their starts.
 
     It takes the next as it begins one. If they are long and uneven, neighbours then run far apart
-    in time, and share nothing in L2.
+    in time, and share nothing in L2. If a call `learns` a bias, resident blocks take an eighth
+    longer.
     """
-    return strategy is Strategy.BANDED or _queries_for_a_key(q, k) <= 16 * shape.columns
+    is_even = strategy is Strategy.BANDED or _queries_for_a_key(q, k) <= 16 * shape.columns
+    return is_even and not learns
 
 
 def _queries_for_a_key(q: Array, k: Array) -> int:
