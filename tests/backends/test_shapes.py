@@ -57,6 +57,9 @@ def test_grouped_heads(backend, heads, kv_heads):
         pytest.param(72, 80, marks=kernels_only),
         for_a_gpu(104, 120),
         for_a_gpu(200, 136),
+        for_a_gpu(32, 64),
+        for_a_gpu(80, 256),
+        for_a_gpu(112, 16),
     ],
 )
 def test_head_dims(backend, dim, value_dim):
@@ -74,6 +77,8 @@ def test_head_dims(backend, dim, value_dim):
         for_a_gpu(264, 391, 128, 128),
         for_a_gpu(263, 392, 128, 128),
         for_a_gpu(264, 392, 128, 72),
+        for_a_gpu(264, 392, 32, 32),
+        for_a_gpu(264, 392, 80, 112),
     ],
 )
 def test_lengths_that_end_with_a_group_of_eight(backend, T, S, dim, value_dim):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support.checks import kernels_only, not_interpreted
-from tests.support.data import holes, normal, with_offsets
+from tests.support.data import holes, normal, spoiled, with_offsets
 from tests.support.rules import EVERYTHING, causal, from_array, padding, window
 from tests.support.score_mods import both_tables, every_option
 
@@ -14,7 +14,7 @@ pytestmark = [kernels_only, not_interpreted]
 
 @pytest.fixture(autouse=True)
 def short_as_for_users(implementation, monkeypatch):
-    monkeypatch.setattr("jaxmask._src.backends.gpu.sm90.tiles._FEW_KEYS", 384)
+    monkeypatch.setattr("jaxmask._src.backends.gpu.sm90.strategy.FEW_KEYS", 384)
     monkeypatch.setattr("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 256)
 
 
@@ -55,6 +55,14 @@ def test_a_shared_bias_and_dropout(backend, tokens, dim):
 
 def test_many_queries_are_split_over_blocks(backend):
     backend.check(EVERYTHING, backend.inputs(1100, 79, heads=2, dim=48))
+
+
+@pytest.mark.parametrize(("S", "dim"), [(77, 64), (128, 128)])
+def test_many_queries_with_few_keys_that_have_padding_and_options(backend, S, dim):
+    x, real = backend.inputs(1100, S, batch=(2,), heads=4, kv_heads=2, dim=dim), holes(2, S)
+    options = every_option(2, 4, 1100, S)
+    got = backend.run(spoiled(x, np.ones((2, 1100), bool), real), padding(real).mask(), **options)
+    backend.assert_accurate(got, padding(real), x, **options)
 
 
 def test_offsets_cancel(backend):

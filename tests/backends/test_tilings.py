@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.checks import kernels_only, not_interpreted
-from tests.support.data import documents, holes, integers, normal
+from tests.support.checks import kernels_only, large, not_interpreted
+from tests.support.data import documents, holes, integers, normal, spoiled
 from tests.support.rules import (
     EVERYTHING,
     causal,
@@ -18,14 +18,6 @@ from tests.support.rules import (
 from tests.support.score_mods import every_option
 
 pytestmark = kernels_only
-
-
-def spoiled(x, q_real, kv_real):
-    q, k, v = (
-        np.where(real[..., None, None], tokens, np.nan).astype(tokens.dtype)
-        for tokens, real in zip(x[:3], (q_real, kv_real, kv_real), strict=True)
-    )
-    return x._replace(q=q, k=k, v=v)
 
 
 def check_with_nan_in_padding(backend, x, **options):
@@ -88,6 +80,23 @@ def test_heads_side_by_side_keep_their_own_options(backend, dim):
     backend.check(causal(), x, **every_option(2, 4, 129, 200))
 
 
+@pytest.mark.parametrize(
+    ("T", "S", "heads", "dim", "reproducible"),
+    [
+        pytest.param(130, 70, 1, 32, True, id="three_consumers"),
+        pytest.param(70, 200, 1, 64, True, id="long_steps"),
+        large(380, 500, 1, 24, False),
+        large(300, 250, 3, 32, True),
+        large(250, 250, 2, 16, True),
+    ],
+)
+def test_small_heads_under_padding_alone(backend, T, S, heads, dim, reproducible):
+    x, q_real, kv_real = backend.inputs(T, S, heads=heads, dim=dim), holes(1, T), holes(1, S)
+    rule = padding(kv_real, q_valid=q_real)
+    got = backend.run(spoiled(x, q_real, kv_real), rule.mask(), reproducible=reproducible)
+    backend.assert_accurate(got, rule, x)
+
+
 def test_a_block_list_longer_than_the_zeroing_warps_run_ahead(backend):
     backend.check(EVERYTHING, backend.inputs(40, heads=11))
 
@@ -130,6 +139,12 @@ def one_short_list_is_split(monkeypatch):
 def test_more_long_block_lists_than_can_be_split(backend):
     x = backend.inputs(140, 150, heads=2, dim=128)
     backend.check(causal(), x, bias=normal(150))
+
+
+@pytest.mark.usefixtures("one_short_list_is_split")
+def test_the_lists_of_few_keys_are_split_evenly(backend, monkeypatch):
+    monkeypatch.setattr("jaxmask._src.backends.gpu.sm90.strategy.FEW_KEYS", 384)
+    backend.check(padding(holes(40)), backend.inputs(70, 40, heads=2))
 
 
 @not_interpreted

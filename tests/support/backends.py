@@ -52,7 +52,7 @@ def always_tiled():
         mock.patch("jaxmask._src.masks.arbitrary._MARGIN", 0),
         mock.patch("jaxmask._src.masks.arbitrary._MOST_STORED_PAIRS", 0),
         mock.patch("jaxmask._src.backends.gpu.sm80.tiles.SHORT", 64),
-        mock.patch("jaxmask._src.backends.gpu.sm90.tiles._FEW_KEYS", 0),
+        mock.patch("jaxmask._src.backends.gpu.sm90.strategy.FEW_KEYS", 0),
         no_handing_over(),
     ):
         yield

@@ -64,3 +64,12 @@ def patches(*shape, size, seed=0):
     kinds = integers(3, *leading, -(-T // size), -(-S // size), seed=seed)
     kinds = kinds.repeat(size, -2).repeat(size, -1)[..., :T, :S]
     return kinds + integers(2, *shape, seed=seed + 1) > 1
+
+
+def spoiled(x, q_real, kv_real):
+    """The inputs, with NaN in the other tokens."""
+    q, k, v = (
+        np.where(real[..., None, None], tokens, np.nan).astype(tokens.dtype)
+        for tokens, real in zip(x[:3], (q_real, kv_real, kv_real), strict=True)
+    )
+    return x._replace(q=q, k=k, v=v)

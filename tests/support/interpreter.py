@@ -26,11 +26,12 @@ from jaxmask._src.backends.gpu.common import (
     global_rows,
     intrinsics,
     layout,
+    mailboxes,
     tables,
     thread_order,
     tile_scheduler,
 )
-from jaxmask._src.backends.gpu.sm90 import counters, halves, tokens, wgmma
+from jaxmask._src.backends.gpu.sm90 import counters, halves, key_schedule, tokens, wgmma
 from jaxmask._src.core import derivatives
 
 _copy = plgpu.copy_smem_to_gmem
@@ -143,6 +144,14 @@ def _add_in_thread_order(tile, x, by_warp):
     tile[...] = tile[...].at[strip, number * 128 + thread].add(x)
 
 
+def _post(x, mailbox):
+    mailbox[...] = x.reshape(mailbox.shape)
+
+
+def _collect(mailbox):
+    return mailbox[...].reshape(64, -1)
+
+
 def _rows_and_columns(width):
     return (jax.lax.broadcasted_iota("int32", (64, width), n) for n in range(2))
 
@@ -231,6 +240,7 @@ def interpreted():
         _only_in_shared_memory("check_write"),
         mock.patch.multiple(intrinsics, **_INTRINSICS),
         mock.patch.multiple(thread_order, load=_load_in_thread_order, add=_add_in_thread_order),
+        mock.patch.multiple(mailboxes, post=_post, collect=_collect),
         mock.patch.multiple(tables, **_TABLES),
         _with_sums_for_each_consumer(tables.ByDistance),
         _with_sums_for_each_consumer(tables.Lookup),
@@ -247,6 +257,7 @@ def interpreted():
         mock.patch.multiple(combine, multiprocessors=lambda: 4, _MOST_WARPGROUPS=1),
         # A single block takes several items even at small sizes, and needs no atomic counter.
         mock.patch.object(tile_scheduler, "multiprocessors", lambda: 1),
+        mock.patch.object(key_schedule, "multiprocessors", lambda: 1),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     )
     with contextlib.ExitStack() as stack:

@@ -166,14 +166,14 @@ FAULTS = {
     ),
     "no_wait_for_padding_to_be_cleared": Fault(
         "backends/gpu/sm90/warpgroups.py",
-        "*buffers))\n        meet(meeting)\n",
-        "*buffers))\n",
+        "*parts))\n            meet(meeting)\n",
+        "*parts))\n",
         "backends/test_padding.py::test_nan_in_every_operand_of_padding_tokens[pallas-holes]",
     ),
     "forward_reads_the_wrong_key_head": Fault(
         "backends/gpu/sm90/key_stream.py",
-        "lax.div(item.head, jnp.int32(heads // self.k.shape[2]))",
-        "lax.rem(item.head, jnp.int32(self.k.shape[2]))",
+        "lax.div(head, jnp.int32(heads // self.k.shape[2]))",
+        "lax.rem(head, jnp.int32(self.k.shape[2]))",
         _GROUPS,
     ),
     "backward_reads_the_wrong_query_head": Fault(
@@ -190,15 +190,21 @@ FAULTS = {
     ),
     "backward_keeps_padding_queries": Fault(
         "backends/gpu/sm90/backward_dkv.py",
-        "        clear(q, d_out)\n",
+        "        clear(q, d_out, are_in_use=True)\n",
         "",
         "backends/test_padding.py::test_nan_in_every_operand_of_padding_tokens[pallas-holes]",
     ),
     "second_backward_kernel_keeps_padding": Fault(
-        "backends/gpu/sm90/backward.py",
-        "own = cleared._replace(",
-        "own = inputs._replace(",
+        "backends/gpu/sm90/backward_dq.py",
+        "clears = not is_wide(max(widths))",
+        "clears = False",
         _GROUPS,
+    ),
+    "bias_sums_forget_earlier_sequences": Fault(
+        "backends/gpu/sm90/bias_sums.py",
+        "mailboxes.collect(own) + gradient",
+        "gradient",
+        "backends/test_shared_bias.py::test_a_block_takes_several_sequences_and_keeps_some_tiles[pallas]",
     ),
     "combine_does_not_rescale_earlier_splits": Fault(
         "backends/gpu/common/combine.py",

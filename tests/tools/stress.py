@@ -81,6 +81,14 @@ def cases(implementation="pallas", dtype=jnp.bfloat16):
         "bias": case(
             ((3,), 301, 333, 2, 2, 32, 32), causal, bias=data.normal(1, 2, 301, 333, dtype=dtype)
         ),
+        "shared-bias": case(
+            ((67,), 381, 250, 2, 2, 32, 32),
+            rules.padding(data.holes(67, 250)),
+            bias=data.normal(1, 2, 381, 250, dtype=dtype),
+        ),
+        "many-queries": dataclasses.replace(
+            case(((3,), 1100, 77, 4, 2, 64, 64), rules.padding(data.holes(3, 77))), is_tiled=False
+        ),
         "few-keys": dataclasses.replace(
             case(((70,), 197, 197, 2, 2, 64, 64), rules.EVERYTHING), is_tiled=False
         ),

@@ -17,7 +17,9 @@ IDS = np.arange(2 * TOKENS).reshape(2, TOKENS) // 300
 LENGTHS = np.array([100, 2000])
 
 MAIN_CONFIGURATIONS = {
+    "causal-32": (32, jm.causal, {}),
     "causal-64": (64, jm.causal, {}),
+    "causal-80": (80, jm.causal, {}),
     "causal-96": (96, jm.causal, {}),
     "causal-128": (128, jm.causal, {}),
     "causal-256": (256, jm.causal, {}),
@@ -84,6 +86,16 @@ def test_a_banded_mask_needs_three_kernels_and_no_dq_accumulator(dim, spilled_by
     assert_fast(assembly, kernels=3, spilled_bytes=spilled_bytes)
     # The output's remainder takes a byte for each element, and an accumulator would take four.
     assert assembly.temporary_bytes < 1.5 * (2 * TOKENS * 32 * dim)
+
+
+@pytest.mark.parametrize(("tokens", "dim"), [(384, 32), (512, 64)])
+def test_a_shared_bias_needs_three_kernels_and_no_dq_accumulator(tokens, dim):
+    def total(x, bias):
+        return jm.attention(x, x, x, bias=bias, implementation="pallas").sum()
+
+    x = jax.ShapeDtypeStruct((256, tokens, 4, dim), jnp.bfloat16)
+    assembly = assemble(jax.grad(total, (0, 1)), x, x.update(shape=(1, 4, tokens, tokens)))
+    assert_fast(assembly, kernels=3, spilled_bytes=4)
 
 
 def assemble_training(dim, make_mask, options, kv_heads=8):

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Shaped
 from jaxmask._src.backends.correction import Correction
 from jaxmask._src.backends.gpu.common import thread_order
 from jaxmask._src.backends.gpu.common.fragments import Ref
-from jaxmask._src.backends.gpu.common.support import is_halved
 from jaxmask._src.backends.protocol import Attended, Normaliser
 from jaxmask._src.core.arrays import pad_axis, pad_pairs, round_up
 from jaxmask._src.planning.block_list import TileShape
@@ -29,11 +28,6 @@ class BackwardInputs(NamedTuple):
     v: Ref
     d_out: Ref
     stats: Ref = None  # `(batch, heads, stats, T)`, or their `StatSources`.
-
-
-def width(dim: int) -> int:
-    """The dims of a head that a block of Hopper's kernels has on chip."""
-    return round_up(dim, 64) // 2 if is_halved(dim) else max(64, round_up(dim, 32))
 
 
 def tileable(x: Float[Array, "batch tokens heads dim"], tile: int, dim: int) -> Array:

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int32
 
-from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, by_row
-from jaxmask._src.backends.gpu.common.tile import load_rows
+from jaxmask._src.backends.gpu.common.fragments import Ref, by_row
 from jaxmask._src.backends.padding import real_tokens
 from jaxmask._src.core.arrays import Where, pad_axis, round_up, shared_index
 from jaxmask._src.terms.terms import Term
@@ -33,16 +32,18 @@ class Padding(NamedTuple):
             return None
         return cls(real, 1 - real.reshape(*real.shape[:2], -1, tile).min(3))
 
+    @property
+    def tile(self) -> int:
+        return self.real.shape[2] // self.in_tile.shape[2]
+
     def is_in(self, where: Where, tile: Array) -> Array:
         return self.in_tile[*shared_index(self.in_tile, where), tile] != 0
 
 
-def clear(real: Ref, where: Where, tile: Array, *buffers: Ref) -> None:
-    """Zeroes the rows that are not real, in buffers that hold one tile of tokens."""
-    for buffer in buffers:
-        (tokens, dim), width = buffer.shape, math.gcd(buffer.shape[1], 64)
-        for row in range(0, tokens, ROWS):
-            kept = load_rows(real, where, tile * tokens + row)
-            for column in range(0, dim, width):
-                part = buffer.at[pl.ds(row, ROWS), pl.ds(column, width)]
-                part[...] = jnp.where(by_row(kept, part) != 0, part[...], 0)
+def clear(real: Int32[Array, "rows"], *bands: Ref) -> None:
+    """Zeroes the rows that are not `real`, in buffers of 64 tokens."""
+    for band in bands:
+        width = math.gcd(band.shape[1], 64)
+        for column in range(0, band.shape[1], width):
+            part = band.at[:, pl.ds(column, width)]
+            part[...] = jnp.where(by_row(real, part) != 0, part[...], 0)

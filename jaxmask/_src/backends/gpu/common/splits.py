@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from jaxmask._src.backends.gpu.common.fragments import Ref
@@ -18,6 +19,7 @@ from jaxmask._src.core.arrays import by_group, shared_index
 from jaxmask._src.core.device import multiprocessors
 from jaxmask._src.planning.block_list import BlockList
 from jaxmask._src.terms.terms import is_regular
+from jaxmask.tiling import Traversal
 
 _MOST_SPLITS = 512  # Of all lists together.
 _LEAST_STEPS = 64  # Below this, a split would take longer to start than to run.
@@ -45,10 +47,42 @@ def job_at(jobs: Ref, number: Array) -> list[Array]:
     return [jobs[n, number] for n in range(jobs.shape[0])]
 
 
-def even_splits(order: TileScheduler, block_list: BlockList, inputs: BackwardInputs) -> int:
-    """Where one tile has all keys, the lists are alike, and all are cut into so many parts."""
-    steps = inputs.q.shape[2] // order.heads * inputs.q.shape[1] // block_list.shape.columns
-    return max(1, min(4 * multiprocessors() // order.size, 4 * steps // _LEAST_STEPS))
+class EvenSplits(NamedTuple):
+    """With few keys the lists are alike. All are cut into so many parts, and XLA adds them up."""
+
+    items: int
+    parts: int
+
+    @classmethod
+    def of(
+        cls,
+        order: TileScheduler,
+        block_list: BlockList,
+        inputs: BackwardInputs,
+        *,
+        are_allowed: bool,
+    ) -> Self:
+        steps = inputs.q.shape[2] // order.heads * inputs.q.shape[1] // block_list.shape.columns
+        parts = min(_WAVES * multiprocessors() // order.size, 4 * steps // _LEAST_STEPS)
+        return cls(order.size, max(1, parts) if are_allowed else 1)
+
+    @property
+    def size(self) -> int:
+        return self.items * self.parts
+
+    def job(self, number: Array) -> tuple[Array, Split | None]:
+        """Its item's index, and its part."""
+        if self.parts == 1:
+            return number, None
+        index, part = map(jnp.int32, Traversal((self.items, self.parts))[number])
+        return index, Split(part, jnp.int32(self.parts), ())
+
+    def output_like(self, x: Array) -> jax.ShapeDtypeStruct:
+        dtype = x.dtype if self.parts == 1 else jnp.float32
+        return jax.ShapeDtypeStruct((self.parts, *x.shape), dtype)
+
+    def total(self, output: Array, dtype: DTypeLike) -> Array:
+        return output[0] if self.parts == 1 else output.sum(0).astype(dtype)
 
 
 class SplitSchedule(NamedTuple):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmask._src.backends.protocol import Request
+from jaxmask._src.core.arrays import round_up
 
 WIDEST_HEAD = 256  # For one block. On Hopper, two can share a head.
 MOST_DECODED_QUERIES = 32  # The decode kernels take no more.
@@ -25,6 +26,11 @@ def is_decoding(q_len: int, kv_len: int) -> bool:
 
 def is_halved(dim: int) -> bool:
     return dim > WIDEST_HEAD
+
+
+def width(dim: int) -> int:
+    """The dims of a head that a block of Hopper's kernels has on chip."""
+    return round_up(dim, 64) // 2 if is_halved(dim) else round_up(dim, 32)
 
 
 def needs_small_tiles(block_side: int) -> bool:

@@ -20,6 +20,7 @@ from jaxmask._src.backends.protocol import ArrayGradients
 from jaxmask._src.core.arrays import round_up
 from jaxmask._src.planning.block_list import TileShape
 
+BIAS = 0  # Its place in a `ScoreMod` that has one.
 _ROW_WRITERS = 2  # So many warpgroups may add to a row, each to partial sums of its own.
 # A smaller buffer that all sequences share gets copies, or their adds would queue at a few lines.
 _LEAST_SUMS = 1 << 19
@@ -71,14 +72,17 @@ class OperandGradients(NamedTuple):
         pl.when(is_first)(lambda: self._add(place, gradient, of))
 
     def _add(self, place: int, gradient: Array, of: "TileGradient") -> None:
-        like, buffer, tile = self.wanted[place], self.buffers[place], of.tile
+        like, tile = self.wanted[place], of.tile
         if isinstance(like, Table):
             known = of.scorer.known(tile, place) if isinstance(like, Lookup) else ()
-            return like.add(buffer, gradient, tile, known)
-        sequence, head = tile.where
+            return like.add(self.buffers[place], gradient, tile, known)
         if _is_per_row(like, self.shape):
             gradient = fragments.lane_sums(gradient)
             tile = tile._replace(first_column=jnp.int32(of.consumer * LANES), width=LANES)
+        self.add_pairs(place, gradient, tile)
+
+    def add_pairs(self, place: int, gradient: Array, tile: Tile) -> None:
+        buffer, (sequence, head) = self.buffers[place], tile.where
         tile = tile._replace(where=(lax.rem(sequence, jnp.int32(buffer.shape[0])), head))
         thread_order.add(tile.strips(buffer), gradient, tile.by_warp)
 
@@ -157,10 +161,21 @@ class TileGradient(NamedTuple):
         self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
     ) -> Array:
         """From `d_weights - delta`, gives the scaled products' gradient and adds the operands'."""
+        d_products, d_operands = self.of_all(slopes, centred, minus_delta)
+        self.add(d_operands)
+        return d_products
+
+    def of_all(
+        self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
+    ) -> tuple[Array, dict[int, Array]]:
+        """As `of_products`, but it gives the operands' too, for a later `add`."""
         if self.scorer.drops and self.scorer.has_known_sums:  # Dropout acts on `d_weights` alone.
             centred = jnp.where(slopes[0] > 0, centred, -minus_delta())
         elif self.scorer.drops:
             centred = self.scorer.drop(centred, self.tile, minus_delta())
-        for place, slope in zip(self.operands.wanted, slopes[1:], strict=True):
-            self.operands.add(place, slope * centred, self)
-        return slopes[0] * centred
+        d_products, *others = (slope * centred for slope in slopes)
+        return d_products, dict(zip(self.operands.wanted, others, strict=True))
+
+    def add(self, d_operands: dict[int, Array]) -> None:
+        for place, gradient in d_operands.items():
+            self.operands.add(place, gradient, self)

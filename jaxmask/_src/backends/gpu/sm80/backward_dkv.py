@@ -12,7 +12,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -22,12 +21,11 @@ from jaxtyping import Array
 from jaxmask._src.backends.gpu.common import global_rows, mailboxes, threads
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of
-from jaxmask._src.backends.gpu.common.launch import place_in
 from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
-from jaxmask._src.backends.gpu.common.splits import Split, SplitSchedule, even_splits, job_at
+from jaxmask._src.backends.gpu.common.splits import EvenSplits, Split, SplitSchedule, job_at
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
@@ -75,8 +73,7 @@ def backward_dkv(
     block_list = visibility.block_list(tiling.shape(by_key=True))
     order, is_direct = TileScheduler.of(inputs.q, k, block_list), isinstance(dq, DqWriter)
     splits = SplitSchedule.of(order, block_list, inputs) if isinstance(dq, DqAccumulator) else None
-    parts = even_splits(order, block_list, inputs) if is_direct and not tiling.by_warp else 1
-    dtype = k.dtype if parts == 1 else jnp.float32
+    even = EvenSplits.of(order, block_list, inputs, are_allowed=is_direct and not tiling.by_warp)
     refs = _Refs(
         own=(k, v),
         buffers=[buffer(tiling.kept_rows, tiling.width(x), dtype=x.dtype) for x in (k, v)],
@@ -87,18 +84,15 @@ def backward_dkv(
         scoring=laid_out(scoring, block_list.shape),
         d_scores=buffer(tiling.kept_rows, tiling.columns, dtype=k.dtype),
         mailboxes=mailboxes.of(tiling.bands, tiling.columns) if tiling.has_roles else None,
-        gradients=[jax.ShapeDtypeStruct((parts, *x.shape), dtype) for x in (k, v)],
+        gradients=[*map(even.output_like, (k, v))],
         dq=dq,
     )
 
     def body(refs: _Refs, index: Array) -> None:
-        split = None
+        index, split = even.job(index)
         if splits:
             index, *rest = job_at(refs.jobs, index)
             split = splits.split(*rest)
-        elif parts > 1:
-            index, number = place_in((order.size, parts))
-            split = Split(number, jnp.int32(parts), ())
 
         @pl.when(not splits or index >= 0)
         def _() -> None:
@@ -109,10 +103,10 @@ def backward_dkv(
                 pl.when((lax.axis_index("warpgroup") == 0) & (not split or split.number == 0))(zero)
             _Kernel(refs, tiling, item, Scorer(refs.scoring, item.sequence), operands).run(split)
 
-    blocks = splits.jobs.shape[1] if splits else order.size * parts
+    blocks = splits.jobs.shape[1] if splits else even.size
     exact = needs_exact_math(scoring, k.dtype)
     done = launch_teams(body, refs, "jaxmask_mma_backward_dkv", blocks, tiling, exact)
-    dk, dv = (x[0] if parts == 1 else x.sum(0).astype(k.dtype) for x in done.gradients)
+    dk, dv = (even.total(x, k.dtype) for x in done.gradients)
     dk, dv = splits.fill_in(dk, dv) if splits else (dk, dv)
     return dk, dv, done.dq
 

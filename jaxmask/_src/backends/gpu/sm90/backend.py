@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from jaxmask._src.backends.gpu.common import support
 from jaxmask._src.backends.gpu.sm90 import tiles
-from jaxmask._src.backends.gpu.sm90.tiles import Kind
+from jaxmask._src.backends.gpu.sm90.tiles import Kind, Options
 from jaxmask._src.backends.protocol import Backend, Inputs, Passes, Request
 from jaxmask._src.core.device import default_device, is_hopper
 from jaxmask._src.planning.block_list import TileShape
@@ -26,15 +26,15 @@ class Hopper(Backend):
         (q_len, heads, dim), (kv_heads, value_dim) = query.shape[1:], value.shape[2:]
         if q_len <= support.MOST_DECODED_QUERIES:
             return tiles.decode_tile(q_len, heads // kv_heads, dim, value_dim)
-        kind = Kind.of(visibility, heads // kv_heads, scoring.is_plain)
+        kind = Kind.of(visibility, heads // kv_heads, Options.of(scoring))
         return tiles.forward_tile(max(dim, value_dim), kind)[0]
 
     def tiles_to_plan(self, platform: str, visibility: Visibility) -> set[TileShape]:
         """All but those for decoding, `jvp`, scores and heads above 256 dims."""
-        kinds = [Kind.of(visibility, n, plain) for n in (1, 2, 3, 4) for plain in (True, False)]
-        shapes = {tiles.backward_dq_tile(kind)[0] for kind in kinds}
-        for dim in (64, 128, 256):
-            shapes |= {tiles.backward_tile(dim), *(tiles.forward_tile(dim, x)[0] for x in kinds)}
+        kinds = [Kind.of(visibility, n, options) for n in (1, 2, 3, 4) for options in Options]
+        shapes, tables = set(), (tiles.forward_tile, tiles.backward_dq_tile)
+        for dim in (32, 64, 128, 256):
+            shapes |= {tiles.backward_tile(dim), *(x(dim, y)[0] for x in tables for y in kinds)}
         return shapes if platform == "gpu" and is_hopper(default_device()) else set()
 
     def passes(self, platform: str, reproducible: bool) -> Passes:

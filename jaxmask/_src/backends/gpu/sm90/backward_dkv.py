@@ -13,24 +13,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from jaxmask._src.backends.gpu.common import mailboxes
 from jaxmask._src.backends.gpu.common.fragments import ROWS, WARP, Ref, opaque_zero, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out, output_like, width
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import Padding
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
-from jaxmask._src.backends.gpu.common.splits import SplitSchedule
-from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
+from jaxmask._src.backends.gpu.common.tile_gradient import BIAS, OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import ThreadSpan, TileMask, load_span
-from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler, resident_blocks
 from jaxmask._src.backends.gpu.sm90 import dq_zeroing
+from jaxmask._src.backends.gpu.sm90.bias_sums import BiasSums
 from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm90.dq_mma import DqMma, DqRefs
 from jaxmask._src.backends.gpu.sm90.key_queue import Jobs, KeyQueue, do_all
+from jaxmask._src.backends.gpu.sm90.key_schedule import KeySchedule
 from jaxmask._src.backends.gpu.sm90.key_stream import Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import finish_sending
 from jaxmask._src.backends.gpu.sm90.query_stream import QueryPipelines, QueryStream, Visit
-from jaxmask._src.backends.gpu.sm90.tiles import Strategy, stays_resident
+from jaxmask._src.backends.gpu.sm90.strategy import Buffers, Strategy
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, clearing, meet, specialise
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
@@ -47,11 +48,11 @@ class _Refs(NamedTuple):
     query_padding: Padding | None
     key_padding: Padding | None
     scoring: Scoring
-    dk: Ref
-    dv: Ref
+    gradients: tuple[Ref, Ref]  # dK and dV, each with a part for every even split.
     pipelines: QueryPipelines
     meeting: Ref
     dq: DqRefs | None
+    bias_sums: Ref | None
 
 
 def backward_dkv(
@@ -63,37 +64,36 @@ def backward_dkv(
     strategy: Strategy,
 ) -> tuple[DqAccumulator | None, Array, Array]:
     block_list = visibility.block_list(shape)
-    order = TileScheduler.of(inputs.q, inputs.k, block_list)
-    if strategy is Strategy.SINGLE_PASS:
-        dq, splits = DqRefs.of(inputs, shape, scoring), SplitSchedule.of(order, block_list, inputs)
-        pipelines = QueryPipelines.of(inputs, shape, stages=2, contributors=CONSUMERS + 1)
-    else:  # With room for more stages, neither consumer need wait for the other.
-        is_slim = width(inputs.k.shape[3]) + width(inputs.v.shape[3]) <= 128
-        pipelines = QueryPipelines.of(inputs, shape, stages=4, turns=1 + is_slim)
-        dq, splits = None, None
-    listed = splits and splits.jobs
-    blocks = count = order.size if listed is None else listed.shape[1]
-    if stays_resident(inputs.q, inputs.k, shape, strategy, learns=bool(operands.wanted)):
-        blocks = resident_blocks(count)
+    schedule = KeySchedule.of(inputs, block_list, strategy)
+    buffers = Buffers.of(strategy, inputs.q, inputs.k, inputs.v)
+    dq = DqRefs.of(inputs, shape, scoring) if strategy is Strategy.SINGLE_PASS else None
+    listed, sums_bias = schedule.splits and schedule.splits.jobs, buffers.bias_sums > 0
+    steps = inputs.q.shape[1] * inputs.q.shape[2] / inputs.k.shape[2] / shape.columns
+    learns, are_even = bool(operands.wanted), visibility.hides_nothing
+    blocks = schedule.blocks(strategy, steps, learns=learns, are_even=are_even)
     refs = _Refs(
         inputs=inputs,
         block_list=block_list,
         listed=listed,
-        queue=KeyQueue.of(listed, CONSUMERS + 1) if blocks < count else None,
+        queue=KeyQueue.of(listed, CONSUMERS + 1, in_turn=sums_bias)
+        if blocks < schedule.size
+        else None,
         query_padding=Padding.of(visibility.by_query, inputs.q.shape[2], shape.columns),
         key_padding=Padding.of(visibility.by_key, inputs.k.shape[2], shape.rows),
         scoring=laid_out(scoring, shape),
-        dk=output_like(inputs.k),
-        dv=output_like(inputs.v),
-        pipelines=pipelines,
+        gradients=(schedule.even.output_like(inputs.k), schedule.even.output_like(inputs.v)),
+        pipelines=QueryPipelines.of(
+            inputs, shape, buffers.queries, CONSUMERS + 1 if dq else 0, buffers.keys
+        ),
         meeting=plgpu.Barrier(num_arrivals=CONSUMERS),
         dq=dq,
+        bias_sums=mailboxes.of(buffers.bias_sums, shape.columns) if sums_bias else None,
     )
 
     def body(refs: _Refs) -> None:
         def stream_of(index: Array, *split: Array) -> QueryStream:
-            parts = refs.inputs, refs.block_list, refs.pipelines, splits and splits.split(*split)
-            return QueryStream(order.item(index), *parts)
+            item, own = schedule.job(index, *split)
+            return QueryStream(item, refs.inputs, refs.block_list, refs.pipelines, own)
 
         def consume(consumer: Array) -> None:
             refs.pipelines.own.release_all()
@@ -105,15 +105,20 @@ def backward_dkv(
             def work(stream: QueryStream, steps: Steps) -> None:
                 _Kernel(refs, stream, operands, strategy).consume(consumer, steps)
 
-            do_all(jobs, refs.queue, work)
+            do_jobs = functools.partial(do_all, jobs, refs.queue, work)
+            if sums_bias:
+                first = stream_of(lax.axis_index("block"))
+                BiasSums(refs.bias_sums, first, operands, consumer).around(do_jobs)
+            else:
+                do_jobs()
             finish_sending()
 
-        jobs = Jobs(count, refs.listed, stream_of)
+        jobs = Jobs(schedule.size, refs.listed, stream_of)
         specialise(functools.partial(_produce, refs, jobs), consume)
 
     exact = needs_exact_math(scoring, inputs.q.dtype)
     done = launch(body, refs, "jaxmask_backward_dkv", blocks, CONSUMERS + 1, exact_math=exact)
-    dk, dv = (done.dk, done.dv) if splits is None else splits.fill_in(done.dk, done.dv)
+    dk, dv = schedule.collect(done.gradients, inputs.k.dtype)
     return done.dq and done.dq.accumulated, dk, dv
 
 
@@ -139,7 +144,7 @@ def _produce(refs: _Refs, jobs: Jobs) -> None:
         load, skip = functools.partial(stream.load_own, WARP), lambda: own.skip(stream.turn)
         lax.cond(steps.end > steps.first, load, skip)
         if queue is not None:
-            queue.post_next(jobs)
+            queue.post_next(jobs, stream.turn)
 
     def close(step: Array) -> None:
         for act in (queries.acquire, queries.skip, queries.contribute):
@@ -202,7 +207,7 @@ class _Kernel(NamedTuple):
         stream, queries = self.stream, self.refs.pipelines.queries
         queries.wait(step)
         compute = functools.partial(self._step, consumer, scorer, dk, dv, step, last)
-        if self.strategy is Strategy.BANDED:  # With no dQ and no padding, consumers never meet.
+        if self.strategy.is_short and self.refs.query_padding is None:  # No consumers meet.
             visit = stream.visit(step)
             tile = stream.tile(visit, consumer * ROWS)
             lax.cond(tile.is_in_band(stream.block_list.clauses[0]), compute, lambda: visit)
@@ -224,15 +229,15 @@ class _Kernel(NamedTuple):
         gradient = TileGradient(scorer, self.operands, consumer, tile, stats)
         minus_delta = functools.partial(gradient.stat, MINUS_DELTA)
 
-        def differentiate(centred: Ref) -> Array:
+        def differentiate(centred: Ref) -> tuple[Array, dict[int, Array]]:
             centred[...] = minus_delta()  # In place of zeros and a subtraction.
             _, v = self.stream.own(step)
             plgpu.wgmma(centred, v.at[mine], transposed(d_out))
             if dq is not None:
                 dq.send(last)
-            return gradient.of_products(slopes, centred[...], minus_delta)
+            return gradient.of_all(slopes, centred[...], minus_delta)
 
-        unrounded = pl.run_scoped(differentiate, accumulator(width))
+        unrounded, d_operands = pl.run_scoped(differentiate, accumulator(width))
         d_scores = unrounded.astype(q.dtype)
         if dq is not None:
             dq.keep(step, scorer, unrounded, d_scores)
@@ -242,6 +247,10 @@ class _Kernel(NamedTuple):
         plgpu.commit_smem()  # Also keeps TMA behind the reads of `stats`.
         if dq is not None:
             queries.contribute(step + 1)
+        # Only now, as a commit would wait for the atomics.
+        if (sums := self.refs.bias_sums) is not None:
+            BiasSums(sums, self.stream, self.operands, consumer).add(visit, d_operands.pop(BIAS))
+        gradient.add(d_operands)
         plgpu.wgmma_wait(0)
         return visit
 
@@ -274,7 +283,7 @@ class _Kernel(NamedTuple):
         weights, slopes = gradient.weigh(finished, mask, level, is_shifted)
         if dq and after:
             dq.stage(after)
-        clear(q, d_out)
+        clear(q, d_out, are_in_use=True)
         # Rounding early frees registers, unless the weights are their own slopes.
         return visit, None if scorer.has_known_sums else weights.astype(q.dtype), slopes
 
@@ -284,14 +293,17 @@ class _Kernel(NamedTuple):
     def _write(self, consumer: Array, dk: Array, dv: Array) -> None:
         refs, split, mine = self.refs, self.stream.split, pl.ds(consumer * ROWS, ROWS)
 
-        def store() -> None:
+        def store(part: Array | int = 0) -> None:
             sequence, keys, head = self.stream.own_tokens
             tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
-            for total, out in zip((dk, dv), (refs.dk, refs.dv), strict=True):
-                Tokens(out, *tokens).store(total)
+            for total, out in zip((dk, dv), refs.gradients, strict=True):
+                Tokens(out.at[part], *tokens).store(total)
 
         def add(destinations: tuple[Ref, ...]) -> None:
             for total, destination in zip((dk, dv), destinations, strict=True):
                 plgpu.atomic_add(destination.at[mine], total[:, : destination.shape[1]])
 
-        store() if split is None else lax.cond(split.out_of == 1, store, lambda: add(split.totals))
+        if split is None or not split.totals:
+            store(split.number if split else 0)
+        else:
+            lax.cond(split.out_of == 1, store, lambda: add(split.totals))

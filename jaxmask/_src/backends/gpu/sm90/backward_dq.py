@@ -10,13 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import fragments, layout, query_stats
+from jaxmask._src.backends.gpu.common import fragments, layout, query_stats, support
 from jaxmask._src.backends.gpu.common.anchors import Anchors, drift
 from jaxmask._src.backends.gpu.common.fragments import LANES, ROWS, Ref, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
+from jaxmask._src.backends.gpu.common.padding import Padding
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA, STATS, StatSources
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
-from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile import Tile, load_rows
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask, load_span
 from jaxmask._src.backends.gpu.common.tile_scheduler import TileScheduler
@@ -24,9 +25,12 @@ from jaxmask._src.backends.gpu.sm90.halves import Halves, joined, own_dims
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.persistent import ItemQueue, PersistentScheduler, Share
 from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send_tokens, staging_for
+from jaxmask._src.backends.gpu.sm90.tiles import is_wide
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
+from jaxmask._src.backends.gpu.sm90.warpgroups import clear_for_mma, clearing
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
-from jaxmask._src.planning.block_list import BlockList, column_tile
+from jaxmask._src.backends.protocol import Inputs
+from jaxmask._src.planning.block_list import BlockList, TileShape, column_tile, must_check
 from jaxmask._src.scores.scoring import Scoring
 
 
@@ -38,6 +42,9 @@ class _Refs(NamedTuple):
     stats: Ref | StatSources
     anchors: Anchors
     block_list: BlockList
+    query_padding: Padding | None
+    key_padding: Padding | None
+    meeting: Ref
     scoring: Scoring
     dq: Ref
     staging: Ref | None
@@ -47,11 +54,11 @@ class _Refs(NamedTuple):
 
 
 def backward_dq(
+    call: Inputs,
     inputs: layout.BackwardInputs,
     anchors: Anchors,
-    block_list: BlockList,
+    shape: TileShape,
     together: int,
-    scoring: Scoring,
     operands: OperandGradients,
     dq_dtype: jnp.dtype,
 ) -> tuple[Array, Array]:
@@ -59,8 +66,10 @@ def backward_dq(
 
     Those made here serve tiles of 64 queries. `together` heads go through a tile side by side.
     """
-    (q, k, v, d_out, stats), (rows, columns) = inputs, block_list.shape[:2]
-    dim, value_dim = widths = layout.width(k.shape[3]), layout.width(v.shape[3])
+    (q, k, v, d_out, stats), (rows, columns) = inputs, shape[:2]
+    *_, visibility, scoring = call
+    block_list = visibility.block_list(shape)
+    dim, value_dim = widths = support.width(k.shape[3]), support.width(v.shape[3])
     consumers, dims, halves = rows // ROWS * together, dim + value_dim, Halves.of(q)
     order = TileScheduler.of(q, k, block_list, together)
     makes_stats = isinstance(stats, StatSources)
@@ -72,6 +81,8 @@ def backward_dq(
     room = (64 if halves else 96 if makes_stats or dims > 384 else 128) << 10
     is_staged = dims <= 256 and dq_dtype == q.dtype
     stream = KeyStream.of(k, v, columns, widths, consumers, room=room, like=columns)
+    clears = not is_wide(max(widths))  # Wide heads come with their padding zeroed.
+    key_padding = Padding.of(visibility.by_key, k.shape[2], columns) if clears else None
     refs = _Refs(
         q=q,
         queue=ItemQueue.of(own(inputs), stream, consumers),
@@ -80,7 +91,10 @@ def backward_dq(
         stats=stats,
         anchors=anchors,
         block_list=block_list,
-        scoring=layout.laid_out(scoring, block_list.shape),
+        query_padding=Padding.of(visibility.by_query, q.shape[2], rows) if clears else None,
+        key_padding=key_padding,
+        meeting=key_padding and plgpu.Barrier(num_arrivals=consumers),
+        scoring=layout.laid_out(scoring, shape),
         dq=jax.ShapeDtypeStruct(q.shape, dq_dtype),
         staging=staging_for(q, dim, consumers, most=64 * is_staged),
         made_stats=stats.output if makes_stats else None,
@@ -113,6 +127,7 @@ class _Kernel(NamedTuple):
         dims = own_dims(refs.q, own.width), own.width
         # The anchors are loaded early, to hide the waits, unless dQ leaves no registers for them.
         found = anchors.find(*place) if own.width <= 128 else None
+        self._clear_queries(consumer, share, is_loaded=steps.end > steps.first)
         stats = self._stats_of(consumer, share, scorer, is_loaded=steps.end > steps.first)
         correct = None if found is None else anchors.load(*place, found, *dims)
         first = TileGradient(scorer, self.operands, 0, Tile(*place, jnp.int32(0), width), stats)
@@ -138,7 +153,8 @@ class _Kernel(NamedTuple):
 
         def accumulate(dq: Ref) -> tuple[Array, Array]:
             def add(step: Array, row_sums: Array) -> Array:
-                (k,), _ = keys.wait(step), values.wait(step)
+                (k,), (v,) = keys.wait(step), values.wait(step)
+                self._clear_keys(consumer, share, step, k, v)
                 accumulators = accumulator(width), accumulator(width)
                 d_scores = pl.run_scoped(functools.partial(differentiate, step), *accumulators)
                 rounded = d_scores.astype(k.dtype)
@@ -162,6 +178,20 @@ class _Kernel(NamedTuple):
             send_tokens(Parcel(dq, queries if refs.dq.dtype == refs.q.dtype else None, tokens))
             finish_sending()  # The next item overwrites the statistics too.
             own.release(share.slot)
+
+    def _clear_queries(self, consumer: Array, share: Share, is_loaded: Array) -> None:
+        if (padding := self.refs.query_padding) is not None:
+            real = load_rows(padding.real, share.where, share.first_row)
+            q, d_out, *_ = self.scheduler.own(consumer, share, 0)
+            tile = lax.div(share.first_row, jnp.int32(padding.tile))
+            is_needed = is_loaded & padding.is_in(share.where, tile)
+            pl.when(is_needed)(lambda: clear_for_mma(real, q, d_out))
+
+    def _clear_keys(self, consumer: Array, share: Share, step: Array, *buffers: Ref) -> None:
+        if (padding := (refs := self.refs).key_padding) is not None:
+            entry, where = refs.stream.entry(step), refs.stream.where(share.where, refs.q.shape[2])
+            clear = functools.partial(clearing, padding, where, column_tile(entry), consumer)
+            pl.when(must_check(entry))(lambda: clear(refs.meeting)(*buffers))
 
     def _stats_of(self, consumer: Array, share: Share, scorer: Scorer, is_loaded: Array) -> Ref:
         refs, own = self.refs, (*share.where, slice(None), share.rows)

@@ -18,16 +18,17 @@ from jaxmask._src.backends.gpu.common.combine import Partials, combine, most_spl
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrices, per_row_of, transposed
 from jaxmask._src.backends.gpu.common.head_packing import PackedCall
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
+from jaxmask._src.backends.gpu.common.padding import clear
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
 from jaxmask._src.backends.gpu.common.softmax import OnlineSoftmax, weight_of_max
-from jaxmask._src.backends.gpu.common.tile import Tile
+from jaxmask._src.backends.gpu.common.tile import Tile, load_rows
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm90.halves import Halves, joined, own_dims
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send
 from jaxmask._src.backends.gpu.sm90.tiles import decode_tile
-from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, clear_for_mma, specialise
+from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS, specialise
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator, mma
 from jaxmask._src.backends.protocol import Attended, Inputs, Normaliser
 from jaxmask._src.core.arrays import pad_axis, round_up, tile_count
@@ -166,9 +167,14 @@ class _Kernel(NamedTuple):
         softmax = softmax.count(weights)
 
         (v,) = stream.values.wait(step)
-        if self.real is not None:
-            column = column_tile(entry)
-            pl.when(must_check(entry))(lambda: clear_for_mma(self.real, where, column, v))
+        if (real := self.real) is not None:
+
+            @pl.when(must_check(entry))
+            def _() -> None:
+                for row in range(0, width, ROWS):
+                    clear(load_rows(real, where, first_key + row), v.at[pl.ds(row, ROWS)])
+                plgpu.commit_smem()
+
         plgpu.wgmma(out, weights, v)
         plgpu.wgmma_wait(0)
         stream.values.release(step)

@@ -19,7 +19,7 @@ from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.anchors import Anchors
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of, per_row_of
 from jaxmask._src.backends.gpu.common.launch import launch, place_in
-from jaxmask._src.backends.gpu.common.layout import width
+from jaxmask._src.backends.gpu.common.support import width
 from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, finish_sending, send_tokens, staging_for
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.protocol import Query

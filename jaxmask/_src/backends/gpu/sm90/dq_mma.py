@@ -1,10 +1,11 @@
 """A consumer's part of dQ in backward dKV, and of the sums that show dQ's drift.
 
 The consumers swap their score gradients through shared memory. Each multiplies 64 queries of them
-with 64 columns of the keys, and TMA adds the result into `DqAccumulator`.
+with some columns of the keys, and TMA adds the result into `DqAccumulator`.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -17,19 +18,20 @@ from jaxmask._src.backends.correction import has_known_sums
 from jaxmask._src.backends.gpu.common import intrinsics
 from jaxmask._src.backends.gpu.common.anchors import drift
 from jaxmask._src.backends.gpu.common.fragments import ROWS, WARPS, Ref, load_per_row, matrices
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs, width
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.scorer import Scorer
 from jaxmask._src.backends.gpu.sm90 import wgmma
 from jaxmask._src.backends.gpu.sm90.dq_accumulator import DqAccumulator
 from jaxmask._src.backends.gpu.sm90.dq_zeroing import ZeroingWarps
 from jaxmask._src.backends.gpu.sm90.query_stream import QueryStream, Visit
+from jaxmask._src.backends.gpu.sm90.tiles import width_by_key
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
+from jaxmask._src.core.arrays import round_up
 from jaxmask._src.planning.block_list import TileShape, column_tile
 from jaxmask._src.scores.scoring import Scoring
 
-_COLUMNS = 64
 # A part of dQ, and the terms of its drift.
-Started: TypeAlias = tuple[Float[Array, "rows 64"], list[Float[Array, "rows"]]]
+Started: TypeAlias = tuple[Float[Array, "rows columns"], list[Float[Array, "rows"]]]
 
 
 class DqRefs(NamedTuple):
@@ -42,13 +44,13 @@ class DqRefs(NamedTuple):
 
     @classmethod
     def of(cls, inputs: BackwardInputs, shape: TileShape, scoring: Scoring) -> "DqRefs":
-        dim, dtype = width(inputs.k.shape[3]), inputs.k.dtype
-        has_ones = dim % _COLUMNS == 0
+        dim, dtype = width_by_key(inputs.k.shape[3]), inputs.k.dtype
+        has_ones = _columns(dim) == _panel(dim)
         warp_sums = plgpu.SMEM((2, CONSUMERS, WARPS, shape.columns), jnp.float32)
         return cls(
             DqAccumulator.of(inputs.q, shape.columns),
             matrices((2, shape.rows, shape.columns), dtype, like=dim),
-            plgpu.SMEM((CONSUMERS, _COLUMNS + 1, ROWS), jnp.float32),
+            plgpu.SMEM((CONSUMERS, _columns(dim) + 1, ROWS), jnp.float32),
             plgpu.SMEM((CONSUMERS, wgmma.ONES), dtype) if has_ones else None,
             None if has_ones and has_known_sums(scoring) else warp_sums,
             ZeroingWarps.scratch(),
@@ -93,7 +95,8 @@ class DqMma(NamedTuple):
         tiles = sums.tiles_per_step
         index = column_tile(entry) * tiles + consumer * (tiles - 1)
         tile = sums.tiles.at[self.stream.item.sequence, head, index]
-        staged, ahead = self.refs.staging.at[consumer], self.stream.pipelines.own.width - _COLUMNS
+        staged, whole = self.refs.staging.at[consumer], self.stream.pipelines.own.width
+        columns, ahead = _columns(whole), whole - _columns(whole)
         add = functools.partial(plgpu.copy_smem_to_gmem, reduction_op="add")
         plgpu.commit_smem()
         # Of two that share a tile, the second sends all it has, and the first what lies ahead.
@@ -101,9 +104,9 @@ class DqMma(NamedTuple):
             is_first = (entry >= 0) & (consumer == 0)
             add(staged.at[:ahead], tile.at[:ahead], is_first, commit_group=False)
         is_last, dim = (entry >= 0) & (consumer + tiles > 1), tile.shape[0] - 1
-        if dim - ahead < _COLUMNS:  # The head ends before the buffer does.
+        if dim - ahead < columns:  # The head ends before the buffer does.
             add(staged.at[: dim - ahead], tile.at[ahead:dim], is_last, commit_group=False)
-            add(staged.at[_COLUMNS:], tile.at[dim:], is_last)
+            add(staged.at[columns:], tile.at[dim:], is_last)
         else:
             add(staged, tile.at[ahead:], is_last)
 
@@ -111,4 +114,14 @@ class DqMma(NamedTuple):
         """The consumer's queries and columns of a step's dQ: the longer side is shared out."""
         queries, dim = self.stream.block_list.shape.columns, self.stream.pipelines.own.width
         own_queries = pl.ds(self.consumer * (queries - ROWS), ROWS)
-        return own_queries, pl.ds(self.consumer * (dim - _COLUMNS), _COLUMNS)
+        return own_queries, pl.ds(self.consumer * (dim - _columns(dim)), _columns(dim))
+
+
+def _panel(dim: int) -> int:
+    """The columns that the keys' swizzle keeps together."""
+    return math.gcd(64, dim)
+
+
+def _columns(dim: int) -> int:
+    """A consumer's half of them, in whole panels."""
+    return round_up(dim // 2, _panel(dim))

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import layout
+from jaxmask._src.backends.gpu.common import layout, support
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, matrix_of, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.padding import Padding
@@ -25,7 +25,7 @@ from jaxmask._src.backends.gpu.sm90.halves import Halves, joined
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.persistent import ItemQueue, PersistentScheduler, Share
 from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, send_tokens, staging_for
-from jaxmask._src.backends.gpu.sm90.tiles import Kind, forward_tile
+from jaxmask._src.backends.gpu.sm90.tiles import Kind, Options, forward_tile
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import clearing
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
@@ -52,8 +52,8 @@ def forward(inputs: Inputs) -> Attended:
     (batch, q_len, heads, _), kv_heads = q.shape, k.shape[2]
     if q_len <= MOST_DECODED_QUERIES:
         return decode(inputs)
-    dim, value_dim = dims = layout.width(k.shape[3]), layout.width(v.shape[3])
-    kind = Kind.of(visibility, heads // kv_heads, plain=scoring.is_plain)
+    dim, value_dim = dims = support.width(k.shape[3]), support.width(v.shape[3])
+    kind = Kind.of(visibility, heads // kv_heads, Options.of(scoring))
     shape, together = forward_tile(max(dim, value_dim), kind)
     block_list, consumers = visibility.block_list(shape), shape.rows // ROWS * together
     order, halves = TileScheduler.of(q, k, block_list, together), Halves.of(q)
@@ -114,8 +114,7 @@ class _Kernel(NamedTuple):
         """The sum of weighted values over one item's steps, and the softmax that normalises it."""
         refs, keys, values = self.refs, self.refs.stream.keys, self.refs.stream.values
         scorer, width = Scorer(refs.scoring, share.sequence), refs.block_list.shape.columns
-        group = refs.q.shape[2] // refs.stream.k.shape[2]
-        kv_where = share.sequence, lax.div(share.head, jnp.int32(group))
+        kv_where = refs.stream.where(share.where, refs.q.shape[2])
         # Four registers spare a short block list a wait for global memory.
         span = load_span(refs.block_list.clauses[0], share.where, share.first_row)
 

@@ -52,21 +52,26 @@ class _Progress(NamedTuple):
 
 
 class KeyQueue(NamedTuple):
-    taken: Ref  # How many jobs all blocks have taken, besides their first.
+    # How many jobs all blocks have taken, besides their first. Without it, they take turns.
+    taken: Ref | None
     posted: Ref  # The block's next.
     turns: Pipeline  # One slot without buffers, which guards `posted`.
 
     @classmethod
-    def of(cls, listed: Array | None, warpgroups: int) -> "KeyQueue":
+    def of(cls, listed: Array | None, warpgroups: int, *, in_turn: bool) -> "KeyQueue":
         return cls(
-            jax.new_ref(jnp.zeros(1, jnp.int32)),
+            None if in_turn else jax.new_ref(jnp.zeros(1, jnp.int32)),
             plgpu.SMEM((2 if listed is None else len(listed) + 1,), jnp.int32),
             Pipeline.of(slots=1, readers=warpgroups, more_writers=1),
         )
 
-    def post_next(self, jobs: Jobs) -> None:
-        """For one warp. Jobs differ in length, so a fixed share would leave some blocks idle."""
-        job = jobs.look_up(lax.axis_size("block") + counters.acquire_add(self.taken, 1))
+    def post_next(self, jobs: Jobs, turn: Array | int) -> None:
+        """For one warp. Jobs differ in length, so a fixed share may leave some blocks idle."""
+        blocks = lax.axis_size("block")
+        if self.taken is None:
+            job = jobs.look_up(blocks * (turn + 1) + lax.axis_index("block"))
+        else:
+            job = jobs.look_up(blocks + counters.acquire_add(self.taken, 1))
         self.turns.acquire(0)
         for place, x in enumerate(job):
             self.posted[place] = x

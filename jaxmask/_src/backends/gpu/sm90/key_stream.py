@@ -13,6 +13,7 @@ from jaxmask._src.backends.gpu.common.fragments import Ref, matrices
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
+from jaxmask._src.core.arrays import Where
 from jaxmask._src.planning.block_list import BlockList, Cursor, column_tile
 
 
@@ -68,12 +69,16 @@ class KeyStream(NamedTuple):
     def entry(self, step: Array) -> Array:
         return self.entries[self.keys.slot(step)]
 
+    def where(self, of_queries: Where, heads: int) -> tuple[Array, Array]:
+        """The sequence and the key head, for one of so many `heads`."""
+        sequence, head = map(jnp.int32, of_queries)
+        return sequence, lax.div(head, jnp.int32(heads // self.k.shape[2]))
+
     def produce(
         self, block_list: BlockList, item: Item, heads: int, start: Cursor, steps: Steps
     ) -> None:
         """Fills the `steps` with the tiles from `start` on, for an item of one of the `heads`."""
-        kv_head = lax.div(item.head, jnp.int32(heads // self.k.shape[2]))
-        width = block_list.shape.columns
+        (_, kv_head), width = self.where(item.where, heads), block_list.shape.columns
 
         def load(step: Array, cursor: Cursor) -> Cursor:
             tile = item.sequence, pl.ds(column_tile(cursor.entry) * width, width), kv_head

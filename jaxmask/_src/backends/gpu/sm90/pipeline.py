@@ -38,7 +38,7 @@ class Pipeline:
     freed: Ref
     slots: int = static()
     transforms: tuple[Any, ...] = static()  # Of the buffers.
-    is_ragged: bool = static()
+    by_threads: bool = static()  # Whether cp.async may fill a slot.
 
     @classmethod
     def of(
@@ -53,10 +53,9 @@ class Pipeline:
         slots = slots or buffers[0].shape[0]
         filled = plgpu.Barrier(num_arrivals=len(buffers) + more_writers, num_barriers=slots)
         freed = plgpu.Barrier(num_arrivals=readers, num_barriers=slots)
-        ragged = (
-            tokens.is_ragged(x, *to.shape[-2:]) for x, to in zip(sources, buffers, strict=False)
-        )
-        return cls(buffers, filled, freed, slots, tuple(x.transforms for x in buffers), any(ragged))
+        both = zip(sources, buffers, strict=False)
+        by_threads = any(tokens.needs_threads(x, to, to.transforms) for x, to in both)
+        return cls(buffers, filled, freed, slots, tuple(x.transforms for x in buffers), by_threads)
 
     @property
     def width(self) -> int:
@@ -101,7 +100,7 @@ class Pipeline:
 
     def wait(self, step: Step) -> tuple[Ref, ...]:
         plgpu.barrier_wait(self.filled.at[self.slot(step)])
-        if self.is_ragged:
+        if self.by_threads:
             tokens.show_to_mma()
         return self.contents(step)
 

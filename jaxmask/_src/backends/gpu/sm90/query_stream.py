@@ -15,12 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.fragments import Ref, matrices, opaque_zero
-from jaxmask._src.backends.gpu.common.layout import BackwardInputs, width
+from jaxmask._src.backends.gpu.common.layout import BackwardInputs
 from jaxmask._src.backends.gpu.common.query_stats import STATS
 from jaxmask._src.backends.gpu.common.splits import Split, split_of
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_scheduler import Item
 from jaxmask._src.backends.gpu.sm90.pipeline import Pipeline
+from jaxmask._src.backends.gpu.sm90.tiles import width_by_key
 from jaxmask._src.backends.gpu.sm90.tokens import Tokens
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
 from jaxmask._src.planning.block_list import BlockList, Cursor, TileShape, column_tile
@@ -54,7 +55,7 @@ class QueryPipelines(NamedTuple):
         (keys, queries), (q, k, v, d_out, _) = shape[:2], inputs
 
         def buffers(slots: int, rows: int) -> list[Any]:
-            dims = width(k.shape[3]), width(v.shape[3])
+            dims = width_by_key(k.shape[3]), width_by_key(v.shape[3])
             return [matrices((slots, rows, n), q.dtype, math.gcd(queries, n)) for n in dims]
 
         streamed = *buffers(stages, queries), plgpu.SMEM((stages, len(STATS), queries), jnp.float32)

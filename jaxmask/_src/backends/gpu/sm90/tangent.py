@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxmask._src.backends.gpu.common import layout
+from jaxmask._src.backends.gpu.common import layout, support
 from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref, transposed
 from jaxmask._src.backends.gpu.common.launch import launch
 from jaxmask._src.backends.gpu.common.scorer import needs_exact_math
@@ -20,7 +20,7 @@ from jaxmask._src.backends.gpu.common.tile_tangent import RowTotals, TangentRefs
 from jaxmask._src.backends.gpu.sm90.key_stream import KeyStream, Steps
 from jaxmask._src.backends.gpu.sm90.persistent import ItemQueue, PersistentScheduler, Share
 from jaxmask._src.backends.gpu.sm90.pipeline import Parcel, send, staging_for
-from jaxmask._src.backends.gpu.sm90.tiles import Kind, tangent_tile
+from jaxmask._src.backends.gpu.sm90.tiles import Kind, Options, tangent_tile
 from jaxmask._src.backends.gpu.sm90.warpgroups import CONSUMERS
 from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
 from jaxmask._src.backends.padding import without_padding
@@ -40,8 +40,8 @@ class _Refs(NamedTuple):
 
 def tangent(inputs: Inputs, given: TangentArgs) -> Tangents:
     query, key, value, visibility, scoring = inputs
-    dim, value_dim = dims = layout.width(key.shape[3]), layout.width(value.shape[3])
-    kind = Kind.of(visibility, query.shape[2] // key.shape[2], scoring.is_plain)
+    dim, value_dim = dims = support.width(key.shape[3]), support.width(value.shape[3])
+    kind = Kind.of(visibility, query.shape[2] // key.shape[2], Options.of(scoring))
     shape, together = tangent_tile(max(dim, value_dim), kind)
     q, dq = (layout.tileable(x, ROWS, dim) for x in (query, given.dq))
     values = (without_padding(x, visibility.by_key) for x in (value, given.dv))

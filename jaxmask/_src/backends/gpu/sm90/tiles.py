@@ -1,45 +1,76 @@
-"""The one table of Hopper's tile shapes and backward strategies, each with its reason."""
+"""The one table of Hopper's tile shapes, each with its reason."""
 
 import enum
 import math
 from typing import NamedTuple
-
-from jaxtyping import Array
 
 from jaxmask._src.backends.gpu.common.support import (
     MOST_SHORT_KEYS,
     is_decoding,
     is_halved,
     needs_small_tiles,
+    width,
 )
-from jaxmask._src.backends.protocol import Inputs, Request
+from jaxmask._src.backends.protocol import Request
 from jaxmask._src.core.arrays import round_up
-from jaxmask._src.core.symbolic import least
+from jaxmask._src.core.symbolic import is_symbolic, least
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
-from jaxmask._src.terms.terms import Span, band, is_regular, real_rows
+from jaxmask._src.scores.scoring import Scoring
+from jaxmask._src.terms.terms import Present, Span, band, conjuncts, is_regular
+
+
+class Options(enum.IntEnum):
+    """By the registers that they take."""
+
+    NONE = enum.auto()
+    BIAS = enum.auto()  # Of 16 bits, and nothing else.
+    LARGE_BIAS = enum.auto()
+    MORE = enum.auto()
+
+    @classmethod
+    def of(cls, scoring: Scoring) -> "Options":
+        if (mod := scoring.score_mod) is None or scoring.dropout is not None:
+            return cls.NONE if scoring.is_plain else cls.MORE
+        if mod.per_pair is not None or scoring.softcap is not None:
+            return cls.MORE
+        return cls.BIAS if mod.arrays[0].dtype.itemsize == 2 else cls.LARGE_BIAS
 
 
 class Kind(NamedTuple):
-    """What the choice of a forward tile knows of a call."""
+    """What the choice of a tile of queries knows of a call."""
 
     group: int  # How many query heads share their keys and their mask.
     is_long: bool  # Whether the mask is one span that may be `LONG`, so that edges hardly count.
     is_light: bool  # Whether the mask and the options need few registers.
+    # For a mask that is little more than padding, and options that are little more than a bias:
+    # whether tiles of 192 queries, and of 128 keys, would be as full as smaller ones.
+    fits_tall: bool
+    fits_wide: bool
 
     @classmethod
-    def of(cls, visibility: Visibility, group: int, plain: bool) -> "Kind":
-        """For a call with `group` query heads to a key head, and perhaps `plain` scores."""
+    def of(cls, visibility: Visibility, group: int, options: Options) -> "Kind":
+        """For a call with `group` query heads to a key head."""
         term, group = visibility.by_query, group if visibility.is_same_for_all_heads else 1
         low, high = term.band if isinstance(term, Span) else (0, 0)
-        is_long = min(high - low + 1, least(visibility.kv_len, LONG)) >= LONG
-        return cls(group, is_long, plain and is_regular(term))
+        queries, keys = visibility.q_len, visibility.kv_len
+        is_long = min(high - low + 1, least(keys, LONG)) >= LONG
+        has_no_edges = band(term) == (-math.inf, math.inf) and all(
+            isinstance(part, Span | Present) for part in conjuncts(term)
+        )
+        is_dense = has_no_edges and options <= Options.BIAS and not is_symbolic(queries, keys)
+        return cls(
+            group,
+            is_long,
+            is_light=options is Options.NONE and is_regular(term),
+            fits_tall=is_dense and round_up(queries, 192) <= round_up(queries, 128),
+            fits_wide=is_dense and 128 < round_up(keys, 128) == round_up(keys, 64),
+        )
 
 
 LONG = 4096
-_FEW_KEYS = 384
 # Each consumer skips the tiles that its 64 keys lie outside of, so short ones leave more to skip.
-BANDED_TILE = TileShape(128, 64, by_key=True)
+SHORT_TILE = TileShape(128, 64, by_key=True)
 
 
 def why_slower(request: Request) -> str | None:
@@ -53,10 +84,10 @@ def why_slower(request: Request) -> str | None:
         return "Hopper's kernels would copy the cache at every step" if is_copied else None
     if any(needs_small_tiles(side) for size in request.block_sizes for side in size[decodes:]):
         return "Hopper's tiles are larger than the mask's blocks"
-    # The most keys up to which the portable kernels win. Here a head has 64 dims or more, and a
-    # tile 128 queries.
-    is_half_empty = dim <= 32 or request.q_len <= 64
-    most_keys = MOST_SHORT_KEYS if is_half_empty else 128 if dim <= 64 else 64
+    # The most keys up to which the portable kernels win, with small tiles and one backward kernel.
+    # With many queries memory's rate counts more, and TMA comes nearer to it.
+    is_slim = dim <= 32 or (dim <= 64 and request.q_len < 1024)
+    most_keys = MOST_SHORT_KEYS if request.q_len <= 64 else 128 if is_slim else 64
     if not decodes and request.kv_len <= most_keys:
         return "Hopper's tiles are larger than the heads or the sequence"
     return None
@@ -70,6 +101,8 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     """
     if dim > 128:  # Two stages of 64 keys and values fill shared memory.
         consumers, keys = 2, 64
+    elif dim <= 32 and kind.fits_tall:  # As below, and a bias has room too.
+        consumers, keys = 3, 128
     elif dim > 64 or not kind.is_light:  # The scores and the output need 240 registers.
         consumers, keys = 2, 128
     # At 64 dims the softmax takes longer than the MMAs, and more consumers hide it.
@@ -82,8 +115,17 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     return _side_by_side(consumers, keys, kind)
 
 
+def is_wide(dim: int) -> bool:
+    return dim > 128
+
+
+def width_by_key(dim: int) -> int:
+    """In backward dKV, shorter MMAs gain more than their narrow swizzle loses."""
+    return round_up(dim, 16) if 64 < dim <= 128 else width(dim)
+
+
 def backward_tile(dim: int, loads_pairs: bool = False, is_halved: bool = False) -> TileShape:
-    if dim > 128:  # dK and dV of 64 keys need the registers of both consumers.
+    if is_wide(dim):  # dK and dV of 64 keys need the registers of both consumers.
         return TileShape(64, 32 if is_halved else 64, by_key=True)  # `Halves` needs room too.
     # dK and dV, the scores and their gradient take 192 registers either way.
     # A bias or a table, which `loads_pairs`, needs more.
@@ -94,9 +136,12 @@ def scores_tile(dim: int) -> TileShape:
     return TileShape(128, 64 if dim > 128 else 128)
 
 
-def backward_dq_tile(kind: Kind, is_halved: bool = False) -> tuple[TileShape, int]:
-    # dQ, the scores and their gradient take 192 registers at most. Wider tiles are no faster.
-    return _side_by_side(2, 32 if is_halved else 64, kind)
+def backward_dq_tile(dim: int, kind: Kind, is_halved: bool = False) -> tuple[TileShape, int]:
+    # With small heads a step is mostly waits. A third consumer hides them, or longer steps.
+    if dim <= 32 and kind.fits_tall:
+        return _side_by_side(3, 64, kind)
+    # dQ, the scores and their gradient take 192 registers at most.
+    return _side_by_side(2, 32 if is_halved else 128 if dim <= 64 and kind.fits_wide else 64, kind)
 
 
 def tangent_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
@@ -113,45 +158,3 @@ def decode_tile(q_len: int, group: int, dim: int, value_dim: int) -> TileShape:
     # About 32 KB of keys and values a step: enough to hide its fixed cost, and little to overread.
     is_slim = round_up(dim, 16) + round_up(value_dim, 16) <= 128
     return TileShape(q_len, 128 if is_slim else 64, heads=group)
-
-
-class Strategy(enum.Enum):
-    # Backward dKV makes dQ too, with five MMAs a tile. Its blocks add into dQ in no fixed order.
-    SINGLE_PASS = enum.auto()
-    # Backward dQ repeats two of the MMAs, and sums along the keys in a fixed order.
-    TWO_PASS = enum.auto()
-    # Two passes, as a query has so few keys that two MMAs cost less than summing dQ in memory.
-    # Backward dQ also preprocesses, and backward dKV skips what the band hides from a consumer.
-    BANDED = enum.auto()
-    # Two passes, as dK and dV of heads above 128 dims leave no registers for dQ.
-    WIDE = enum.auto()
-
-    @classmethod
-    def of(cls, call: Inputs, dim: int, by_query: bool) -> "Strategy":
-        """`by_query` if dQ must be reproducible, or another sum along the keys is wanted."""
-        # Padding would cost passes of its own, and options would be computed twice.
-        sides = call.visibility.by_query, call.visibility.by_key
-        is_simple = call.scoring.is_plain and all(real_rows(term) is None for term in sides)
-        low, high = band(call.visibility.by_query)
-        if dim > 128:
-            return cls.WIDE
-        # With more queries, so few tiles of keys need the splits that a single pass has.
-        is_short = call.key.shape[1] <= _FEW_KEYS and _queries_for_a_key(*call[:2]) <= LONG
-        if is_simple and (high - low <= 3 * dim or is_short):
-            return cls.BANDED
-        return cls.TWO_PASS if by_query else cls.SINGLE_PASS
-
-
-def stays_resident(q: Array, k: Array, shape: TileShape, strategy: Strategy, learns: bool) -> bool:
-    """Whether a block of backward dKV takes one tile of keys after another, to hide their starts.
-
-    It takes the next as it begins one. If they are long and uneven, neighbours then run far apart
-    in time, and share nothing in L2. If a call `learns` a bias, resident blocks take an eighth
-    longer.
-    """
-    is_even = strategy is Strategy.BANDED or _queries_for_a_key(q, k) <= 16 * shape.columns
-    return is_even and not learns
-
-
-def _queries_for_a_key(q: Array, k: Array) -> int:
-    return q.shape[1] * q.shape[2] // k.shape[2]

@@ -38,6 +38,12 @@ def is_ragged(x: Float[Any, "batch tokens heads dim"], rows: int, width: int) ->
     return x.shape[1] % 8 != 0 or x.shape[1] < rows or x.shape[3] % width != 0
 
 
+def needs_threads(x: Float[Any, "batch tokens heads dim"], buffer: Any, transforms: Any) -> bool:
+    """Whether TMA cannot load some of its tiles."""
+    is_flat = _is_one_panel(buffer, transforms) and x.shape[3] * x.dtype.itemsize % CHUNK == 0
+    return is_ragged(x, *buffer.shape[-2:]) and not is_flat
+
+
 class Tokens(NamedTuple):
     """Some tokens of one head. Past the array's edges they read as zeros, and are not written."""
 
@@ -64,7 +70,7 @@ class Tokens(NamedTuple):
             functools.partial(start, self, buffer, transforms, filled, slot, copiers)
             for start in (start_tma, start_cp_async)
         )
-        if _is_one_panel(buffer, transforms) and dim * buffer.dtype.itemsize % CHUNK == 0:
+        if not needs_threads(self.array, buffer, transforms):
             by_tma()
         elif dim % width == 0 and length >= rows:
             lax.cond(self.rows.start + rows <= length, by_tma, by_threads)
@@ -82,7 +88,7 @@ class Tokens(NamedTuple):
 
 def _is_one_panel(buffer: Ref, transforms: Any) -> bool:
     """Then its rows simply follow each other, and TMA need not count them in eights."""
-    return buffer.shape[1] == transforms[0].tiling[1]
+    return buffer.shape[-1] == transforms[0].tiling[1]
 
 
 def start_tma(

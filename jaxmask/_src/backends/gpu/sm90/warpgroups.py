@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
+from jaxtyping import Array, Int32
 
-from jaxmask._src.backends.gpu.common.fragments import Ref
+from jaxmask._src.backends.gpu.common.fragments import ROWS, Ref
 from jaxmask._src.backends.gpu.common.padding import Padding, clear
+from jaxmask._src.backends.gpu.common.tile import load_rows
 from jaxmask._src.core.arrays import Where
 
 CONSUMERS = 2
@@ -43,22 +45,28 @@ def meet(barrier: Ref) -> None:
 def clearing(
     padding: Padding | None, where: Where, tile: Array, consumer: Array, meeting: Ref
 ) -> Callable[..., None]:
-    """A function that clears buffers which all consumers read. All must call it.
+    """A function that clears buffers which all consumers will read. All must call it.
 
-    Make it early: it starts loading whether the tile has any padding.
+    Make it early: it starts loading the tile's flags. Each consumer clears 64 rows, if it has any.
     """
     if padding is None:
-        return lambda *buffers: None
-    has_padding = padding.is_in(where, tile)
+        return lambda *buffers, are_in_use=False: None
+    has_padding, rows = padding.is_in(where, tile), padding.tile
+    own = jnp.minimum(consumer * ROWS, rows - ROWS)
+    real = load_rows(padding.real, where, tile * rows + own)
 
-    def together(buffers: tuple[Ref, ...]) -> None:
-        meet(meeting)
-        pl.when(consumer == 0)(lambda: clear_for_mma(padding.real, where, tile, *buffers))
-        meet(meeting)
+    def together(*buffers: Ref, are_in_use: bool = False) -> None:
+        @pl.when(has_padding)
+        def _() -> None:
+            if are_in_use:
+                meet(meeting)
+            parts = (x.at[pl.ds(own, ROWS)] for x in buffers)
+            pl.when(consumer * ROWS < rows)(lambda: clear_for_mma(real, *parts))
+            meet(meeting)
 
-    return lambda *buffers: pl.when(has_padding)(lambda: together(buffers))
+    return together
 
 
-def clear_for_mma(real: Ref, where: Where, tile: Array, *buffers: Ref) -> None:
-    clear(real, where, tile, *buffers)
+def clear_for_mma(real: Int32[Array, "rows"], *bands: Ref) -> None:
+    clear(real, *bands)
     plgpu.commit_smem()

@@ -14,6 +14,7 @@ from jaxmask._src.backends.gpu.common.fragments import LANES, MATRIX, PER_ROW, R
 from jaxmask._src.backends.gpu.common.intrinsics import REF, array_type, filled, inline, run
 
 ONES = 1536  # Two groups of 8 rows of 64, as far apart as in a matrix of 128 columns.
+_SWIZZLES = {128: 1, 64: 2, 32: 3}  # As a descriptor has them.
 
 
 def accumulator(columns: int) -> Any:
@@ -33,14 +34,15 @@ def mma(left: Ref, right: Ref) -> Float[Array, "rows columns"]:
 def start_transposed(
     left: Ref, right: Ref, transforms: tuple[Any, ...], ones: Ref | None
 ) -> tuple[Float[Array, "rows ..."], ...]:
-    """Starts `left.T @ right`, for 64 columns each of `matrices` with the same `transforms`.
+    """Starts `left.T @ right`, for `matrices` with the same `transforms`. `left` has 64 columns.
 
     With `ones`, which must lie later in shared memory, it also gives the sums of `left`'s columns:
     the MMA is 8 columns wider, and the stride in `right`'s descriptor leads to the ones for
-    those. That needs a swizzle of 128 bytes. `wgmma_wait` must come before the results are stored.
+    those. So `right` must be one panel. `wgmma_wait` must come before the results are stored.
     """
     kind = "bf16" if left.dtype == jnp.bfloat16 else "f16"
-    width, swizzle = ROWS if ones is None else ROWS + LANES, transforms[1].swizzle
+    shape, swizzle = (ROWS, right.shape[1]), transforms[1].swizzle
+    width = shape[1] if ones is None else shape[1] + LANES
     count = width // 2
     results = ", ".join(f"${n}" for n in range(count))
 
@@ -58,7 +60,7 @@ def start_transposed(
             for n, (down, across) in enumerate(zip(downs, acrosses, strict=True)):
                 across = -group * down if n == 1 and ones is not None else across
                 ptx += [f"add.s32 low, first{n}, {group * down + (across << 16)};"]
-                ptx += [f"mov.b64 descriptor{n}, {{low, {down | 128 // swizzle << 30}}};"]
+                ptx += [f"mov.b64 descriptor{n}, {{low, {down | _SWIZZLES[swizzle] << 30}}};"]
             ptx += [f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{results}}},"]
             ptx += [f"descriptor0, descriptor1, {int(group > 0)}, 1, 1, 1, 1;"]
         ptx += ["wgmma.commit_group.sync.aligned; }"]
@@ -66,10 +68,10 @@ def start_transposed(
         words = run(" ".join(ptx), *pointers, result_types=[f32] * count)
         pairs = [words[n : n + 2] for n in range(0, count, 2)]
         sums = [] if ones is None else [filled(f32, (ROWS,), PER_ROW, [x[:1] for x in pairs[-2:]])]
-        return filled(f32, (ROWS, ROWS), MATRIX, pairs), *sums
+        return filled(f32, shape, MATRIX, pairs), *sums
 
-    tiled, square = plgpu.RefType(transforms), array_type((ROWS, ROWS), jnp.float32, MATRIX)
+    tiled, product = plgpu.RefType(transforms), array_type(shape, jnp.float32, MATRIX)
     if ones is None:
-        return inline(start, (tiled, tiled), (square,))(left, right)
-    types = square, array_type((ROWS,), jnp.float32, PER_ROW)
+        return inline(start, (tiled, tiled), (product,))(left, right)
+    types = product, array_type((ROWS,), jnp.float32, PER_ROW)
     return inline(start, (tiled, tiled, REF), types)(left, right, ones)
