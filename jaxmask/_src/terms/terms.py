@@ -248,6 +248,11 @@ def band(term: Term) -> tuple[float, float]:
     return term.band if isinstance(term, Span) else (-float("inf"), float("inf"))
 
 
+def has_edges(term: Term) -> bool:
+    """Whether its `band` hides anything."""
+    return band(term) != (-float("inf"), float("inf"))
+
+
 def is_regular(term: Term) -> bool:
     """Whether the term is a conjunction of comparisons: no union, inverse, bits or lists."""
     return all(isinstance(part, Span | Between | Equal | Present) for part in conjuncts(term))

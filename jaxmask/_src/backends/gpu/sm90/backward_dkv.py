@@ -38,6 +38,7 @@ from jaxmask._src.backends.gpu.sm90.wgmma import accumulator
 from jaxmask._src.planning.block_list import BlockList, TileShape, column_tile
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
+from jaxmask._src.terms.terms import has_edges
 
 
 class _Refs(NamedTuple):
@@ -207,10 +208,11 @@ class _Kernel(NamedTuple):
         stream, queries = self.stream, self.refs.pipelines.queries
         queries.wait(step)
         compute = functools.partial(self._step, consumer, scorer, dk, dv, step, last)
-        if self.strategy.is_short and self.refs.query_padding is None:  # No consumers meet.
+        span, may_meet = stream.block_list.clauses[0], self.refs.query_padding is not None
+        if self.strategy.is_short and has_edges(span) and not may_meet:
             visit = stream.visit(step)
             tile = stream.tile(visit, consumer * ROWS)
-            lax.cond(tile.is_in_band(stream.block_list.clauses[0]), compute, lambda: visit)
+            lax.cond(tile.is_in_band(span), compute, lambda: visit)
         else:
             visit = compute()
         queries.release(step)

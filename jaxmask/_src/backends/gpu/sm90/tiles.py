@@ -17,7 +17,7 @@ from jaxmask._src.core.symbolic import is_symbolic, least
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.planning.visibility import Visibility
 from jaxmask._src.scores.scoring import Scoring
-from jaxmask._src.terms.terms import Present, Span, band, conjuncts, is_regular
+from jaxmask._src.terms.terms import Present, Span, conjuncts, has_edges, is_regular
 
 
 class Options(enum.IntEnum):
@@ -55,10 +55,10 @@ class Kind(NamedTuple):
         low, high = term.band if isinstance(term, Span) else (0, 0)
         queries, keys = visibility.q_len, visibility.kv_len
         is_long = min(high - low + 1, least(keys, LONG)) >= LONG
-        has_no_edges = band(term) == (-math.inf, math.inf) and all(
-            isinstance(part, Span | Present) for part in conjuncts(term)
+        is_flat = not has_edges(term) and all(
+            isinstance(x, Span | Present) for x in conjuncts(term)
         )
-        is_dense = has_no_edges and options <= Options.BIAS and not is_symbolic(queries, keys)
+        is_dense = is_flat and options <= Options.BIAS and not is_symbolic(queries, keys)
         return cls(
             group,
             is_long,
