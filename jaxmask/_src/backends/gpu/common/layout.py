@@ -17,7 +17,7 @@ from jaxmask._src.core.arrays import pad_axis, pad_pairs, round_up
 from jaxmask._src.planning.block_list import TileShape
 from jaxmask._src.scores.scoring import Scoring
 
-LONGEST_TILE = 128  # Every side of a backward tile divides this, so one padding serves them all.
+LONGEST_TILE = 128  # No backward tile reaches past a multiple of this, so one padding serves all.
 _MOST_COPIED_PAIRS = 1 << 24  # A larger bias is seldom read often enough to repay a copy.
 _MOST_BUNDLED = 1 << 18  # Copying more numbers takes longer than a launch.
 

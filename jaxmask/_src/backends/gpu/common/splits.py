@@ -32,7 +32,8 @@ class Split(NamedTuple):
 
     number: Array
     out_of: Array
-    totals: tuple[Ref, ...]  # Where it adds its dK and dV, unless it is the only split.
+    # Where it adds its dK and dV, unless it is the only split. An even split has none.
+    totals: tuple[Ref, ...]
 
 
 def split_of(steps: Array, split: Array, splits: Array) -> tuple[Array, Array]:

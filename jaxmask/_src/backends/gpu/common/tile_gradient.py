@@ -30,14 +30,15 @@ class OperandGradients(NamedTuple):
     """Float32 sums, turned and in `thread_order`, by their operand's place in the `ScoreMod`.
 
     An operand that varies along the columns gets a gradient for each pair, and any other gets a
-    few partial sums for each row. Only a buffer of pairs that sequences or heads share is added
-    to by several threads, in no fixed order.
+    few partial sums for each row. Several threads add to a number, in no fixed order, only in a
+    buffer of pairs that sequences or heads share, or where a row is split over blocks.
     """
 
     wanted: dict[int, Any]  # Tables, and arrays in the operands' own shapes.
     buffers: dict[int, Ref]
     shape: TileShape
     is_halved: bool = False  # Whether two blocks compute each gradient.
+    allows_splits: bool = True
 
     @classmethod
     def of(
@@ -65,7 +66,8 @@ class OperandGradients(NamedTuple):
             return jax.new_ref(jnp.zeros((*lead, *strips), jnp.float32))
 
         buffers = {place: buffer(like) for place, like in wanted.items()}
-        return cls(wanted, buffers, shape, is_halved)
+        needs_order = reproducible and any(_is_per_row(x, shape) for x in wanted.values())
+        return cls(wanted, buffers, shape, is_halved, allows_splits=not needs_order)
 
     def add(self, place: int, gradient: Array, of: "TileGradient") -> None:
         is_first = not self.is_halved or lax.axis_index("half") == 0
@@ -149,7 +151,7 @@ class TileGradient(NamedTuple):
         weights = jnp.exp2(scores * scorer.to_level - level)
         if not (scorer.drops and scorer.has_known_sums):
             return scorer.drop(weights, self.tile), list(pull_back(weights))
-        # A negative sign marks the dropped pairs, which spares `of_products` their hash.
+        # A negative sign marks the dropped pairs, which spares `of_inputs` their hash.
         slopes = list(pull_back(scorer.drop(weights, self.tile, -weights)))
         return self.weights_from(slopes), slopes
 
@@ -161,11 +163,11 @@ class TileGradient(NamedTuple):
         self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
     ) -> Array:
         """From `d_weights - delta`, gives the scaled products' gradient and adds the operands'."""
-        d_products, d_operands = self.of_all(slopes, centred, minus_delta)
+        d_products, d_operands = self.of_inputs(slopes, centred, minus_delta)
         self.add(d_operands)
         return d_products
 
-    def of_all(
+    def of_inputs(
         self, slopes: list[Array], centred: Array, minus_delta: Callable[[], Array]
     ) -> tuple[Array, dict[int, Array]]:
         """As `of_products`, but it gives the operands' too, for a later `add`."""

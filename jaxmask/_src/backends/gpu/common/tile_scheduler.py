@@ -66,6 +66,7 @@ class TileScheduler(NamedTuple):
         return self.size if self.is_halved else resident_blocks(self.size)
 
     def item(self, index: Array) -> Item:
+        """The sequence runs slowest, which `KeySchedule` relies on."""
         kv_together = max(n for n in range(1, self.most_together + 1) if self.kv_heads % n == 0)
         sets = self.kv_heads // kv_together
         together = self.heads // sets

@@ -73,7 +73,8 @@ def backward_dkv(
     block_list = visibility.block_list(tiling.shape(by_key=True))
     order, is_direct = TileScheduler.of(inputs.q, k, block_list), isinstance(dq, DqWriter)
     splits = SplitSchedule.of(order, block_list, inputs) if isinstance(dq, DqAccumulator) else None
-    even = EvenSplits.of(order, block_list, inputs, are_allowed=is_direct and not tiling.by_warp)
+    may_split = is_direct and not tiling.by_warp and operands.allows_splits
+    even = EvenSplits.of(order, block_list, inputs, are_allowed=may_split)
     refs = _Refs(
         own=(k, v),
         buffers=[buffer(tiling.kept_rows, tiling.width(x), dtype=x.dtype) for x in (k, v)],

@@ -34,7 +34,7 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
     strategy = Strategy.of(call, dim, reproducible or bool(by_query), d_bias)
 
     inputs, stats = BackwardInputs(query, key, value, saved.d_out), StatSources.of(saved)
-    if not strategy.is_short:
+    if not strategy.has_short_tiles:
         stats = backward_preprocess(stats, inputs.d_out, visibility, scoring)
     if strategy is Strategy.WIDE:  # Its kernel over keys does not clear padding.
         zeroed = without_padding_tokens(query, key, value, visibility)
@@ -50,7 +50,11 @@ def backward(call: Inputs, saved: BackwardArgs, *, reproducible: bool) -> Gradie
         d_operands = operands.collect()
 
     loads_pairs = mod is not None and bool(mod.has_bias or mod.tables)
-    shape = tiles.SHORT_TILE if strategy.is_short else tiles.backward_tile(dim, loads_pairs, halved)
+    shape = (
+        tiles.SHORT_TILE
+        if strategy.has_short_tiles
+        else tiles.backward_tile(dim, loads_pairs, halved)
+    )
     operands = OperandGradients.of(by_key, sizes, shape, reproducible, halved)
     inputs = inputs._replace(stats=stats)
     if strategy is Strategy.WIDE:

@@ -65,27 +65,22 @@ def backward_dkv(
     strategy: Strategy,
 ) -> tuple[DqAccumulator | None, Array, Array]:
     block_list = visibility.block_list(shape)
-    schedule = KeySchedule.of(inputs, block_list, strategy)
+    schedule = KeySchedule.of(inputs, block_list, strategy, operands.allows_splits)
     buffers = Buffers.of(strategy, inputs.q, inputs.k, inputs.v)
     dq = DqRefs.of(inputs, shape, scoring) if strategy is Strategy.SINGLE_PASS else None
-    listed, sums_bias = schedule.splits and schedule.splits.jobs, buffers.bias_sums > 0
-    steps = inputs.q.shape[1] * inputs.q.shape[2] / inputs.k.shape[2] / shape.columns
-    learns, are_even = bool(operands.wanted), visibility.hides_nothing
-    blocks = schedule.blocks(strategy, steps, learns=learns, are_even=are_even)
+    listed, sums_bias = schedule.splits and schedule.splits.jobs, strategy is Strategy.SHARED_BIAS
+    blocks = schedule.blocks(learns=bool(operands.wanted), is_unmasked=visibility.hides_nothing)
+    is_resident, contributors = blocks < schedule.size, CONSUMERS + 1 if dq else 0
     refs = _Refs(
         inputs=inputs,
         block_list=block_list,
         listed=listed,
-        queue=KeyQueue.of(listed, CONSUMERS + 1, in_turn=sums_bias)
-        if blocks < schedule.size
-        else None,
+        queue=KeyQueue.of(listed, CONSUMERS + 1, is_strided=sums_bias) if is_resident else None,
         query_padding=Padding.of(visibility.by_query, inputs.q.shape[2], shape.columns),
         key_padding=Padding.of(visibility.by_key, inputs.k.shape[2], shape.rows),
         scoring=laid_out(scoring, shape),
         gradients=(schedule.even.output_like(inputs.k), schedule.even.output_like(inputs.v)),
-        pipelines=QueryPipelines.of(
-            inputs, shape, buffers.queries, CONSUMERS + 1 if dq else 0, buffers.keys
-        ),
+        pipelines=QueryPipelines.of(inputs, shape, buffers.queries, contributors, buffers.keys),
         meeting=plgpu.Barrier(num_arrivals=CONSUMERS),
         dq=dq,
         bias_sums=mailboxes.of(buffers.bias_sums, shape.columns) if sums_bias else None,
@@ -209,7 +204,7 @@ class _Kernel(NamedTuple):
         queries.wait(step)
         compute = functools.partial(self._step, consumer, scorer, dk, dv, step, last)
         span, may_meet = stream.block_list.clauses[0], self.refs.query_padding is not None
-        if self.strategy.is_short and has_edges(span) and not may_meet:
+        if self.strategy.has_short_tiles and has_edges(span) and not may_meet:
             visit = stream.visit(step)
             tile = stream.tile(visit, consumer * ROWS)
             lax.cond(tile.is_in_band(span), compute, lambda: visit)
@@ -237,7 +232,7 @@ class _Kernel(NamedTuple):
             plgpu.wgmma(centred, v.at[mine], transposed(d_out))
             if dq is not None:
                 dq.send(last)
-            return gradient.of_all(slopes, centred[...], minus_delta)
+            return gradient.of_inputs(slopes, centred[...], minus_delta)
 
         unrounded, d_operands = pl.run_scoped(differentiate, accumulator(width))
         d_scores = unrounded.astype(q.dtype)

@@ -44,7 +44,7 @@ class _Refs(NamedTuple):
     block_list: BlockList
     query_padding: Padding | None
     key_padding: Padding | None
-    meeting: Ref
+    meeting: Ref | None
     scoring: Scoring
     dq: Ref
     staging: Ref | None
@@ -69,6 +69,7 @@ def backward_dq(
     (q, k, v, d_out, stats), (rows, columns) = inputs, shape[:2]
     *_, visibility, scoring = call
     block_list = visibility.block_list(shape)
+    assert block_list.row_tiles * rows <= anchors.indices.shape[2], "No load checks its bounds."
     dim, value_dim = widths = support.width(k.shape[3]), support.width(v.shape[3])
     consumers, dims, halves = rows // ROWS * together, dim + value_dim, Halves.of(q)
     order = TileScheduler.of(q, k, block_list, together)

@@ -52,15 +52,15 @@ class _Progress(NamedTuple):
 
 
 class KeyQueue(NamedTuple):
-    # How many jobs all blocks have taken, besides their first. Without it, they take turns.
+    # How many jobs all blocks have taken, besides their first. None if they stride by the grid.
     taken: Ref | None
     posted: Ref  # The block's next.
     turns: Pipeline  # One slot without buffers, which guards `posted`.
 
     @classmethod
-    def of(cls, listed: Array | None, warpgroups: int, *, in_turn: bool) -> "KeyQueue":
+    def of(cls, listed: Array | None, warpgroups: int, *, is_strided: bool) -> "KeyQueue":
         return cls(
-            None if in_turn else jax.new_ref(jnp.zeros(1, jnp.int32)),
+            None if is_strided else jax.new_ref(jnp.zeros(1, jnp.int32)),
             plgpu.SMEM((2 if listed is None else len(listed) + 1,), jnp.int32),
             Pipeline.of(slots=1, readers=warpgroups, more_writers=1),
         )

@@ -17,16 +17,23 @@ _MOST_SHARING = 12  # Sequences in one block. With more, uneven blocks would not
 
 
 class KeySchedule(NamedTuple):
+    strategy: Strategy
     order: TileScheduler
     even: EvenSplits
     splits: SplitSchedule | None
+    steps: float  # Of an item that sees all queries.
 
     @classmethod
-    def of(cls, inputs: BackwardInputs, block_list: BlockList, strategy: Strategy) -> Self:
-        parts = TileScheduler.of(inputs.q, inputs.k, block_list), block_list, inputs
-        has_few_keys = strategy is Strategy.SHORT and inputs.k.shape[1] <= strategies.FEW_KEYS
-        splits = SplitSchedule.of(*parts) if strategy is Strategy.SINGLE_PASS else None
-        return cls(parts[0], EvenSplits.of(*parts, are_allowed=has_few_keys), splits)
+    def of(
+        cls, inputs: BackwardInputs, block_list: BlockList, strategy: Strategy, allows_splits: bool
+    ) -> Self:
+        (q, k, *_), order = inputs, TileScheduler.of(inputs.q, inputs.k, block_list)
+        has_few_keys = strategy is Strategy.SHORT and k.shape[1] <= strategies.FEW_KEYS
+        even = EvenSplits.of(order, block_list, inputs, are_allowed=has_few_keys and allows_splits)
+        is_single = strategy is Strategy.SINGLE_PASS
+        splits = SplitSchedule.of(order, block_list, inputs) if is_single else None
+        steps = q.shape[1] * q.shape[2] / (k.shape[2] * block_list.shape.columns)
+        return cls(strategy, order, even, splits, steps)
 
     @property
     def size(self) -> int:
@@ -37,16 +44,16 @@ class KeySchedule(NamedTuple):
         index, split = self.even.job(index)
         return self.order.item(index), self.splits.split(*listed) if self.splits else split
 
-    def blocks(self, strategy: Strategy, steps: float, *, learns: bool, are_even: bool) -> int:
+    def blocks(self, *, learns: bool, is_unmasked: bool) -> int:
         """A resident block takes one job after another, which hides their starts.
 
-        It takes the next as it begins one. If jobs have many `steps` and are uneven, neighbours
+        It takes the next as it begins one. If jobs have many steps and are uneven, neighbours
         then run far apart in time, and share nothing in L2. If a call `learns` a bias in global
         memory, resident blocks take an eighth longer.
         """
-        if strategy is Strategy.SHARED_BIAS:
-            return _blocks_in_turn(self.order.batch, self.size // self.order.batch, are_even)
-        is_resident = (strategy is Strategy.SHORT or steps <= 16) and not learns
+        if self.strategy is Strategy.SHARED_BIAS:
+            return _blocks_for_bias(self.order.batch, self.size // self.order.batch, is_unmasked)
+        is_resident = (self.strategy is Strategy.SHORT or self.steps <= 16) and not learns
         return resident_blocks(self.size) if is_resident else self.size
 
     def collect(self, gradients: tuple[Array, Array], dtype: Any) -> tuple[Array, ...]:
@@ -55,11 +62,11 @@ class KeySchedule(NamedTuple):
         return self.splits.fill_in(*totals) if self.splits else totals
 
 
-def _blocks_in_turn(batch: int, items: int, are_even: bool) -> int:
+def _blocks_for_bias(batch: int, items: int, is_unmasked: bool) -> int:
     """A multiple of a sequence's `items`, so that each block keeps to one head and tile of keys."""
 
     def time(groups: int) -> int:  # To start, and to add the sums, takes as long as an item.
         return tile_count(groups * items, multiprocessors()) * (tile_count(batch, groups) + 1)
 
-    fewest = 1 if are_even else tile_count(batch, _MOST_SHARING)
+    fewest = 1 if is_unmasked else tile_count(batch, _MOST_SHARING)
     return items * min(range(fewest, batch + 1), key=time)

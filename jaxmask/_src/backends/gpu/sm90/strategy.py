@@ -50,7 +50,7 @@ class Strategy(enum.Enum):
         return cls.TWO_PASS if by_query else cls.SINGLE_PASS
 
     @property
-    def is_short(self) -> bool:
+    def has_short_tiles(self) -> bool:
         return self in (Strategy.SHORT, Strategy.SHARED_BIAS)
 
 

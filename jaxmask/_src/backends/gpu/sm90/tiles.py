@@ -25,7 +25,7 @@ class Options(enum.IntEnum):
 
     NONE = enum.auto()
     BIAS = enum.auto()  # Of 16 bits, and nothing else.
-    LARGE_BIAS = enum.auto()
+    FLOAT32_BIAS = enum.auto()
     MORE = enum.auto()
 
     @classmethod
@@ -34,7 +34,7 @@ class Options(enum.IntEnum):
             return cls.NONE if scoring.is_plain else cls.MORE
         if mod.per_pair is not None or scoring.softcap is not None:
             return cls.MORE
-        return cls.BIAS if mod.arrays[0].dtype.itemsize == 2 else cls.LARGE_BIAS
+        return cls.BIAS if mod.arrays[0].dtype.itemsize == 2 else cls.FLOAT32_BIAS
 
 
 class Kind(NamedTuple):
@@ -44,9 +44,9 @@ class Kind(NamedTuple):
     is_long: bool  # Whether the mask is one span that may be `LONG`, so that edges hardly count.
     is_light: bool  # Whether the mask and the options need few registers.
     # For a mask that is little more than padding, and options that are little more than a bias:
-    # whether tiles of 192 queries, and of 128 keys, would be as full as smaller ones.
-    fits_tall: bool
-    fits_wide: bool
+    # whether such tiles would reach no further than smaller ones.
+    fits_192_queries: bool
+    fits_128_keys: bool
 
     @classmethod
     def of(cls, visibility: Visibility, group: int, options: Options) -> "Kind":
@@ -63,8 +63,8 @@ class Kind(NamedTuple):
             group,
             is_long,
             is_light=options is Options.NONE and is_regular(term),
-            fits_tall=is_dense and round_up(queries, 192) <= round_up(queries, 128),
-            fits_wide=is_dense and 128 < round_up(keys, 128) == round_up(keys, 64),
+            fits_192_queries=is_dense and round_up(queries, 192) <= round_up(queries, 128),
+            fits_128_keys=is_dense and 128 < round_up(keys, 128) == round_up(keys, 64),
         )
 
 
@@ -101,7 +101,7 @@ def forward_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
     """
     if dim > 128:  # Two stages of 64 keys and values fill shared memory.
         consumers, keys = 2, 64
-    elif dim <= 32 and kind.fits_tall:  # As below, and a bias has room too.
+    elif dim <= 32 and kind.fits_192_queries:  # As below, and a bias has room too.
         consumers, keys = 3, 128
     elif dim > 64 or not kind.is_light:  # The scores and the output need 240 registers.
         consumers, keys = 2, 128
@@ -138,10 +138,12 @@ def scores_tile(dim: int) -> TileShape:
 
 def backward_dq_tile(dim: int, kind: Kind, is_halved: bool = False) -> tuple[TileShape, int]:
     # With small heads a step is mostly waits. A third consumer hides them, or longer steps.
-    if dim <= 32 and kind.fits_tall:
+    if dim <= 32 and kind.fits_192_queries:
         return _side_by_side(3, 64, kind)
     # dQ, the scores and their gradient take 192 registers at most.
-    return _side_by_side(2, 32 if is_halved else 128 if dim <= 64 and kind.fits_wide else 64, kind)
+    return _side_by_side(
+        2, 32 if is_halved else 128 if dim <= 64 and kind.fits_128_keys else 64, kind
+    )
 
 
 def tangent_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
