@@ -55,9 +55,8 @@ class Kind(NamedTuple):
         low, high = term.band if isinstance(term, Span) else (0, 0)
         queries, keys = visibility.q_len, visibility.kv_len
         is_long = min(high - low + 1, least(keys, LONG)) >= LONG
-        is_flat = not has_edges(term) and all(
-            isinstance(x, Span | Present) for x in conjuncts(term)
-        )
+        is_simple = all(isinstance(part, Span | Present) for part in conjuncts(term))
+        is_flat = is_simple and not has_edges(term)
         is_dense = is_flat and options <= Options.BIAS and not is_symbolic(queries, keys)
         return cls(
             group,
@@ -140,10 +139,10 @@ def backward_dq_tile(dim: int, kind: Kind, is_halved: bool = False) -> tuple[Til
     # With small heads a step is mostly waits. A third consumer hides them, or longer steps.
     if dim <= 32 and kind.fits_192_queries:
         return _side_by_side(3, 64, kind)
+    if dim <= 64 and kind.fits_128_keys:
+        return _side_by_side(2, 128, kind)
     # dQ, the scores and their gradient take 192 registers at most.
-    return _side_by_side(
-        2, 32 if is_halved else 128 if dim <= 64 and kind.fits_128_keys else 64, kind
-    )
+    return _side_by_side(2, 32 if is_halved else 64, kind)
 
 
 def tangent_tile(dim: int, kind: Kind) -> tuple[TileShape, int]:
