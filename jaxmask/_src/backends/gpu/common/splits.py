@@ -4,6 +4,7 @@ Keys that every query sees make such lists, and so does a call with few key head
 first. The longest are cut into splits, which add up their dK and dV in float32.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -41,6 +42,16 @@ def split_of(steps: Array, split: Array, splits: Array) -> tuple[Array, Array]:
     each = lax.div(steps + splits - 1, splits)
     first = jnp.minimum(split * each, steps)
     return first, jnp.minimum(each, steps - first)
+
+
+def store_or_add(
+    split: Split | None, store: Callable[..., None], add: Callable[[tuple[Ref, ...]], None]
+) -> None:
+    """Calls `store(part)` for a job's dK and dV, or `add(totals)` if other jobs share its place."""
+    if split is None or not split.totals:
+        store(split.number if split else 0)
+    else:
+        lax.cond(split.out_of == 1, lambda: store(0), lambda: add(split.totals))
 
 
 def job_at(jobs: Ref, number: Array) -> list[Array]:

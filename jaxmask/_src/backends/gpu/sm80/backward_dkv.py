@@ -25,7 +25,13 @@ from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import real_flags
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
-from jaxmask._src.backends.gpu.common.splits import EvenSplits, Split, SplitSchedule, job_at
+from jaxmask._src.backends.gpu.common.splits import (
+    EvenSplits,
+    Split,
+    SplitSchedule,
+    job_at,
+    store_or_add,
+)
 from jaxmask._src.backends.gpu.common.tile import Tile
 from jaxmask._src.backends.gpu.common.tile_gradient import OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import TileMask
@@ -279,7 +285,7 @@ class _Kernel(NamedTuple):
     def _write(self, totals: _Totals, split: Split | None) -> None:
         (mine, tiles), (sequence, head, _) = bands_of(self.item, self.tiling), self.item
 
-        def store(part: Array | int = 0) -> None:
+        def store(part: Array | int) -> None:
             for n, bands in totals.items():
                 own = self.refs.gradients[n].at[part, sequence, :, head]
                 for total, tile in zip(bands, tiles, strict=True):
@@ -291,7 +297,4 @@ class _Kernel(NamedTuple):
                     rows = pl.ds(mine.start + band * ROWS, ROWS)
                     plgpu.atomic_add(destinations[n].at[rows], total[:, : destinations[n].shape[1]])
 
-        if split is None or not split.totals:
-            store(split.number if split else 0)
-        else:
-            lax.cond(split.out_of == 1, store, lambda: add(split.totals))
+        store_or_add(split, store, add)

@@ -20,6 +20,7 @@ from jaxmask._src.backends.gpu.common.layout import BackwardInputs, laid_out
 from jaxmask._src.backends.gpu.common.padding import Padding
 from jaxmask._src.backends.gpu.common.query_stats import LEVEL, MINUS_DELTA
 from jaxmask._src.backends.gpu.common.scorer import Scorer, needs_exact_math
+from jaxmask._src.backends.gpu.common.splits import store_or_add
 from jaxmask._src.backends.gpu.common.tile_gradient import BIAS, OperandGradients, TileGradient
 from jaxmask._src.backends.gpu.common.tile_mask import ThreadSpan, TileMask, load_span
 from jaxmask._src.backends.gpu.sm90 import dq_zeroing
@@ -290,7 +291,7 @@ class _Kernel(NamedTuple):
     def _write(self, consumer: Array, dk: Array, dv: Array) -> None:
         refs, split, mine = self.refs, self.stream.split, pl.ds(consumer * ROWS, ROWS)
 
-        def store(part: Array | int = 0) -> None:
+        def store(part: Array | int) -> None:
             sequence, keys, head = self.stream.own_tokens
             tokens = sequence, pl.ds(keys.start + mine.start, ROWS), head
             for total, out in zip((dk, dv), refs.gradients, strict=True):
@@ -300,7 +301,4 @@ class _Kernel(NamedTuple):
             for total, destination in zip((dk, dv), destinations, strict=True):
                 plgpu.atomic_add(destination.at[mine], total[:, : destination.shape[1]])
 
-        if split is None or not split.totals:
-            store(split.number if split else 0)
-        else:
-            lax.cond(split.out_of == 1, store, lambda: add(split.totals))
+        store_or_add(split, store, add)
