@@ -1,7 +1,6 @@
 """Offsets past 32 bits, and batches past a GPU grid's 16: the last sequence is as if alone."""
 
 import jax
-import numpy as np
 import pytest
 
 import jaxmask as jm
@@ -38,9 +37,9 @@ def assert_last_is_as_if_alone(backend, batch, tokens, heads, dim):
 
 @kernels_only
 def test_tensors_of_more_than_2_to_the_31_elements(backend):
-    needed = 20 * np.dtype(backend.dtype).itemsize
-    if jax.devices()[0].memory_stats()["bytes_limit"] < needed * 1e9:
-        pytest.skip(f"needs {needed} GB")
+    """Takes 30 GB."""
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 40e9:
+        pytest.skip("needs 40 GB")
     assert_last_is_as_if_alone(backend, 2**31 // (256 * 8 * 128) + 1, 256, heads=8, dim=128)
 
 
